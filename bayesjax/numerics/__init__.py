@@ -1,0 +1,1 @@
+"""Special functions, solvers and tracing tools. Nothing here knows any statistics."""

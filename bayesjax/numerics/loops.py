@@ -1,0 +1,90 @@
+"""Loops that run in Python on concrete values and in XLA under a transformation, and batching."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .inputs import Array, is_traced
+
+State = TypeVar("State")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def transforming(*trees: Any) -> bool:
+    """Whether results will be traced, as even those of constants are inside an outer `jit`."""
+    return is_traced(*trees) or is_traced(jax.device_put(0))
+
+
+def while_loop(
+    keep_going: Callable[[State], Array], step: Callable[[State], State], state: State, traced: bool
+) -> State:
+    """`lax.while_loop` if `traced`; else a Python loop, which compiles only what it reaches."""
+    if traced:
+        return lax.while_loop(keep_going, step, state)
+    while keep_going(state):
+        state = step(state)
+    return state
+
+
+def select(condition: Array, when_true: State, when_false: State) -> State:
+    """`where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), when_true, when_false)
+
+
+def batch_size(width: int) -> int:
+    """How many tasks with arrays of `width` numbers fit a CPU's cache, or keep a GPU busy."""
+    return max(1, (2**16 if on_cpu() else 2**25) // max(width, 1))
+
+
+def map_in_batches(function: Callable[[Any], Any], inputs: Any, size: int) -> Any:
+    """`vmap` over at most `size` elements at a time.
+
+    The last batch overlaps the one before it. `lax.map` would compile a second copy of the
+    function for a remainder, and padding would copy the inputs.
+    """
+    count = len(jax.tree.leaves(inputs)[0])
+    if count <= size:
+        return jax.vmap(function)(inputs)
+    if size == 1:
+        return lax.map(function, inputs)
+    batches = -(-count // size)
+    size = -(-count // batches)
+
+    def run(start: Array) -> Any:
+        batch = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), inputs)
+        return jax.vmap(function)(batch)
+
+    def join(x: Array) -> Array:
+        head = x[:-1].reshape((batches - 1) * size, *x.shape[2:])
+        return jnp.concatenate([head, x[-1, batches * size - count :]])
+
+    return jax.tree.map(join, lax.map(run, jnp.minimum(jnp.arange(batches) * size, count - size)))
+
+
+def vmap_in_batches(function: Callable[..., Any], size: int) -> Callable[..., Any]:
+    """Make a caller's `vmap` of `function` work through its batch `size` elements at a time."""
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(count: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten(args)
+        flags = jax.tree.leaves(is_batched)
+
+        def one(moving: list[Array]) -> Any:
+            merged = [
+                own if flag else x for own, x, flag in zip(moving, leaves, flags, strict=True)
+            ]
+            return function(*jax.tree.unflatten(tree, merged))
+
+        moving = [x if flag else None for x, flag in zip(leaves, flags, strict=True)]
+        result = map_in_batches(one, moving, size)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return functools.wraps(function)(wrapped)

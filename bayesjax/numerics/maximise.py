@@ -1,0 +1,66 @@
+"""The maximum of a `Program`, differentiated through the equation that it satisfies."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .inputs import Array
+from .lbfgs import lbfgs, solve_curvature
+from .linalg import cholesky, solve_cholesky
+from .loops import batch_size, vmap_in_batches
+from .newton import Optimum, Status, derivatives, newton
+
+# Above this many coordinates no d × d matrix is formed, unless the caller needs one.
+DENSE_LIMIT = 500
+
+
+def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
+    objective = problem.prepare()
+    if len(start) > DENSE_LIMIT:
+        optimum = lbfgs(objective, start)
+        if not dense:
+            return optimum
+        start = optimum.point
+    return newton(objective, start, problem.width)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _maximise(problem: Any, start: Array, dense: bool) -> Optimum:
+    size = batch_size(problem.width * min(len(start), DENSE_LIMIT))
+    return vmap_in_batches(lambda p, x: _solve(p, x, dense), size)(problem, start)
+
+
+@_maximise.defjvp
+def _maximise_jvp(dense: bool, primals: Any, tangents: Any) -> tuple[Optimum, Optimum]:
+    (problem, start), (d_problem, _) = primals, tangents
+    best = _maximise(problem, start, dense)
+    # A failed search has no derivative, and must not pass for one that has.
+    valid = jnp.where(best.status == Status.CONVERGED, 1.0, jnp.nan)
+    _, (d_value, d_gradient) = jax.jvp(
+        lambda p: jax.value_and_grad(p.prepare())(best.point), (problem,), (d_problem,)
+    )
+    if best.root.ndim == 1:
+        d_point = valid * solve_curvature(problem.prepare(), best.point, best.root, d_gradient)
+        d_root = jnp.zeros_like(best.root)
+    else:
+        d_point = valid * solve_cholesky(best.root, d_gradient)
+        _, d_root = jax.jvp(
+            lambda p, x: cholesky(derivatives(p.prepare(), x, p.width)[2]),
+            (problem, best.point),
+            (d_problem, d_point),
+        )
+    none = np.zeros((), jax.dtypes.float0)
+    return best, Optimum(d_point, valid * d_value, d_root, jnp.zeros_like(best.drift), none, none)
+
+
+@functools.partial(jax.jit, static_argnames="dense")
+def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
+    """A local maximum of `problem.prepare()`, by Newton's method or, in many dimensions, L-BFGS.
+
+    `problem` is a pytree with that method and a `width`, the size of its largest working array.
+    With `dense`, the result has the exact Hessian's factor in any dimension.
+    """
+    return _maximise(problem, start, dense)
