@@ -1,0 +1,1 @@
+"""The `Distribution` interface, its families, supports and credible regions."""

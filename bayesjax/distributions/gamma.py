@@ -1,0 +1,140 @@
+"""The Gamma family and its reciprocal."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from ..numerics.incomplete import incomplete_gamma
+from ..numerics.inputs import POSITIVE, Array, ArrayLike
+from ..numerics.special import log_poisson, safe_log, times_log
+from .positive import Positive
+from .unit import LARGE_SHAPE, log_gamma_draws
+from .univariate import Point, normal_score
+
+
+def log_gamma_density(a: Array, z: Array, log_z: Array) -> Array:
+    """Of Gamma(a, 1). The textbook form is exact at 0, but its terms cancel for a large shape."""
+    large = a > LARGE_SHAPE
+    direct = times_log(a - 1, log_z) - z - gammaln(a)
+    return jnp.where(large, log_poisson(jnp.where(large, a - 1, 1.0), z, log_z), direct)
+
+
+def _log_gamma_guess(a: Array, p: Array, q: Array) -> tuple[Array, Array]:
+    """A rough log quantile of Gamma(a, 1): Wilson and Hilferty's, or the bound from z^a."""
+    cube_root = 1 - 1 / (9 * a) + normal_score(p, q) / (3 * jnp.sqrt(a))
+    central = jnp.log(a) + 3 * safe_log(jnp.maximum(cube_root, 0.0))
+    least = (jnp.log(p) + gammaln(a + 1)) / a
+    return jnp.maximum(central, least), jnp.minimum(1 / jnp.sqrt(a), 1.0)
+
+
+class Gamma(Positive):
+    """The distribution with density proportional to x^(shape - 1) exp(-rate x)."""
+
+    shape: Array
+    rate: Array
+
+    def __init__(self, shape: ArrayLike, rate: ArrayLike = 1.0) -> None:
+        self._set(shape=(shape, POSITIVE), rate=(rate, POSITIVE))
+
+    def _log_density(self, x: Array) -> Array:
+        log_rate = jnp.log(self.rate)
+        return log_rate + log_gamma_density(self.shape, self.rate * x, log_rate + safe_log(x))
+
+    def _inner_tails(self, x: Array) -> tuple[Array, Array]:
+        z = jnp.minimum(self.rate * x, 1e300)
+        return incomplete_gamma(self.shape)(z, jnp.log(self.rate) + jnp.log(x))[1:]
+
+    def _locator(self) -> Callable[[Array], Point]:
+        a, tails, log_rate = self.shape, incomplete_gamma(self.shape), jnp.log(self.rate)
+        constant = log_rate - gammaln(a)
+
+        def locate(free: Array) -> Point:
+            log_z = jnp.minimum(free + log_rate, 690.0)
+            z = jnp.exp(log_z)
+            log_kernel, log_cdf, log_sf = tails(z, log_z)
+            direct = constant + (a - 1) * log_z - z
+            return Point(
+                jnp.where(a > LARGE_SHAPE, log_kernel - free, direct), free, log_cdf, log_sf
+            )
+
+        return locate
+
+    def _score(self, free: Array) -> Array:
+        return self.shape - self.rate * jnp.exp(free)
+
+    def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
+        log_z, scale = _log_gamma_guess(self.shape, p, q)
+        return log_z - jnp.log(self.rate), scale
+
+    def _turns(self) -> Array:
+        return jnp.log(jnp.where(self.shape > 1, self.shape - 1, 1.0) / self.rate)[None]
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jnp.exp(log_gamma_draws(key, self.shape, shape)) / self.rate
+
+    def _mean(self) -> Array:
+        return self.shape / self.rate
+
+    def _var(self) -> Array:
+        return self.shape / self.rate**2
+
+    def _mode(self) -> Array:
+        return jnp.maximum(self.shape - 1, 0.0) / self.rate
+
+
+class InverseGamma(Positive):
+    """The distribution with density proportional to x^(-shape - 1) exp(-scale / x).
+
+    The mean is infinite for shape <= 1, and the variance for shape <= 2.
+    """
+
+    shape: Array
+    scale: Array
+
+    def __init__(self, shape: ArrayLike, scale: ArrayLike = 1.0) -> None:
+        self._set(shape=(shape, POSITIVE), scale=(scale, POSITIVE))
+
+    def _reciprocal(self) -> Gamma:
+        return Gamma(self.shape, self.scale)
+
+    def _log_density(self, x: Array) -> Array:
+        a, safe = self.shape, jnp.where(x == 0, 1.0, x)
+        log_z = jnp.log(self.scale) - jnp.log(safe)
+        inner = log_poisson(a, self.scale / safe, log_z) + jnp.log(a) - jnp.log(safe)
+        return jnp.where(x == 0, -jnp.inf, inner)
+
+    def _inner_tails(self, x: Array) -> tuple[Array, Array]:
+        z = jnp.minimum(self.scale / x, 1e300)
+        _, lower, upper = incomplete_gamma(self.shape)(z, jnp.log(self.scale) - jnp.log(x))
+        return upper, lower
+
+    def _locator(self) -> Callable[[Array], Point]:
+        reciprocal = self._reciprocal()._locator()
+
+        def locate(free: Array) -> Point:
+            point = reciprocal(-free)
+            return Point(point.log_density - 2 * free, free, point.log_sf, point.log_cdf)
+
+        return locate
+
+    def _score(self, free: Array) -> Array:
+        return -self._reciprocal()._score(-free)
+
+    def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
+        log_z, scale = _log_gamma_guess(self.shape, q, p)
+        return jnp.log(self.scale) - log_z, scale
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self.scale * jnp.exp(-log_gamma_draws(key, self.shape, shape))
+
+    def _mean(self) -> Array:
+        exists = self.shape > 1
+        return jnp.where(exists, self.scale / jnp.where(exists, self.shape - 1, 1.0), jnp.inf)
+
+    def _var(self) -> Array:
+        a = jnp.where(self.shape > 2, self.shape, 3.0)
+        return jnp.where(self.shape > 2, (self.scale / (a - 1)) ** 2 / (a - 2), jnp.inf)
+
+    def _mode(self) -> Array:
+        return self.scale / (self.shape + 1)

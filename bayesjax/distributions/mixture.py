@@ -1,0 +1,136 @@
+"""Finite mixtures of one scalar family."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..numerics.inputs import PROBABILITY, Array, ArrayLike, broadcast, checked
+from ..numerics.special import log1mexp, safe_log
+from .categorical import normalised, pick
+from .supports import Interval
+from .univariate import Point, Univariate
+
+
+class Mixture(Univariate):
+    """A draw from component k with probability `weights[..., k]`.
+
+    Args:
+        weights: Probabilities on the last axis.
+        components: A scalar distribution whose last batch axis runs over the components.
+
+    >>> print(bj.Mixture([0.5, 0.5], bj.Normal([0, 200], 1)).hpd(0.95))
+    [-1.95996, 1.95996] ∪ [198.04, 201.96]
+    """
+
+    weights: Array
+    components: Univariate
+
+    def __init__(self, weights: ArrayLike, components: Univariate) -> None:
+        if not isinstance(components, Univariate) or not components.batch_shape:
+            raise TypeError(
+                "Mixture's components must be one scalar distribution with the components on its "
+                "last axis, such as bj.Normal([0, 5], 1)."
+            )
+        weights = checked(weights, "Mixture's weights", PROBABILITY)
+        weights, batch = normalised(weights, "Mixture's weights"), components.batch_shape
+        if weights.shape[-1] != batch[-1]:
+            raise ValueError(f"Mixture has {weights.shape[-1]} weights for {batch[-1]} components.")
+        self.weights, _ = broadcast(weights=weights, components=np.broadcast_to(0.0, batch))
+        self.components = components._broadcast(self.weights.shape)
+
+    @property
+    def draw_shape(self) -> tuple[int, ...]:
+        return self.weights.shape[:-1]
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.components.is_discrete
+
+    @property
+    def _pieces(self) -> int:  # type: ignore[override]
+        return self.weights.shape[-1] + self.components._pieces - 1
+
+    @property
+    def support(self) -> Interval:
+        inner = self.components.support
+        lower = inner.lower.min(-1) if np.ndim(inner.lower) else inner.lower
+        upper = inner.upper.max(-1) if np.ndim(inner.upper) else inner.upper
+        return Interval(lower, upper, self.batch_shape)
+
+    def _mix(self, log_values: Array) -> Array:
+        """The log of the weighted sum, with finite derivatives where every term is 0."""
+        terms = jnp.where(self.weights == 0, -jnp.inf, safe_log(self.weights) + log_values)
+        top = jax.lax.stop_gradient(jnp.max(terms, -1))
+        top = jnp.where(jnp.isfinite(top), top, 0.0)
+        return top + safe_log(jnp.sum(jnp.exp(terms - top[..., None]), -1))
+
+    def _mix_tails(self, log_cdfs: Array, log_sfs: Array) -> tuple[Array, Array]:
+        lower, upper = self._mix(log_cdfs), self._mix(log_sfs)
+        rest = log1mexp(jnp.minimum(lower, upper))
+        return jnp.where(lower < upper, lower, rest), jnp.where(lower < upper, rest, upper)
+
+    def _log_prob(self, x: Array, whole: bool = True) -> Array:
+        return self._mix(self.components._log_prob(x[..., None], whole))
+
+    def _log_density(self, x: Array) -> Array:
+        return self._log_prob(x)
+
+    def _inner_tails(self, x: Array) -> tuple[Array, Array]:
+        return self._mix_tails(*self.components._log_tails(x[..., None]))
+
+    def _shares_coordinate(self) -> bool:
+        """Whether all components have the mixture's support, and so its free coordinate."""
+        inner = self.components.support
+        return self.is_discrete or not (np.ndim(inner.lower) or np.ndim(inner.upper))
+
+    def _locator(self) -> Callable[[Array], Point]:
+        if not self._shares_coordinate():
+            return super()._locator()
+        inner = self.components._locator()
+
+        def locate(free: Array) -> Point:
+            each = inner(free[..., None])
+            tails = self._mix_tails(each.log_cdf, each.log_sf)
+            return Point(self._mix(each.log_density), each.log_slope[..., 0], *tails)
+
+        return locate
+
+    def _own_coordinate(self, free: Array) -> Array:
+        """Free coordinates of the components, on the last axis, as those of the mixture."""
+        if self._shares_coordinate():
+            return free
+        values = jnp.moveaxis(self.components._from_free(free), -1, 0)
+        return jnp.moveaxis(self.support.unconstrain(values), 0, -1)
+
+    def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
+        guesses, scales = self.components._guess(p[..., None], q[..., None])
+        guess = jnp.sum(self.weights * self._own_coordinate(guesses), -1)
+        return guess, jnp.min(jnp.broadcast_to(scales, guesses.shape), -1)
+
+    def _landmarks(self) -> Array:
+        each = self._own_coordinate(self.components._landmarks())
+        return jnp.moveaxis(each, -1, 0).reshape(-1, *self.batch_shape)
+
+    def _turns(self) -> Array:
+        return self._find_turns()
+
+    def _mode(self) -> Array:
+        return self._find_mode()
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        label_key, key = jax.random.split(key)
+        labels = jax.random.categorical(label_key, safe_log(self.weights), shape=shape)
+        return pick(self.components._sample(key, (*shape, self.weights.shape[-1])), labels)
+
+    def _average(self, values: Array) -> Array:
+        return jnp.sum(self.weights * jnp.where(self.weights == 0, 0.0, values), -1)
+
+    def _mean(self) -> Array:
+        return self._average(self.components._mean())
+
+    def _var(self) -> Array:
+        mean = self._mean()
+        between = (self.components._mean() - mean[..., None]) ** 2
+        return jnp.where(jnp.isinf(mean), jnp.inf, self._average(self.components._var() + between))
