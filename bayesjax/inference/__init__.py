@@ -1,0 +1,1 @@
+"""Routes from a model and data to a checked `Posterior`."""

@@ -1,0 +1,252 @@
+"""The one chain runner: warm-up in windows, then sampling, for any kernel.
+
+On a CPU each chain is its own compiled loop, and chains run on threads, so that none waits for
+another's longest trajectory. On other devices they are vectorised. Plain calls return to Python
+several times a second, which moves the progress bar and lets Ctrl-C through; the draws do not
+depend on where those pauses fall.
+"""
+
+import concurrent.futures
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...models.target import Target
+from ...numerics.fusion import can_fuse, fused
+from ...numerics.inputs import Array
+from ...numerics.loops import on_cpu, select
+from ...numerics.splitmix import fast_key
+from .kernels import Kernel, jump
+from .whitening import Whitening, refit
+
+STATISTICS = ("lp", "energy", "diverging", "n_steps", "acceptance_rate")
+_SECONDS_PER_CALL = 0.2
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    windows: tuple[int, ...]  # of warm-up; the whitening is refitted after each but the last
+    acceptance: float
+    draws: int
+    thin: int = 1
+
+
+class Run(NamedTuple):
+    z: Array  # (chains, draws, d)
+    whitening: Whitening
+    statistics: dict[str, Array]  # each (chains, draws)
+    step_size: Array
+
+
+class _Chain(NamedTuple):
+    position: Array
+    gradient: Array
+    scalars: Array  # the log density, then the state of dual averaging
+    key: Array  # the user's key data, the chain's number, and the transitions made so far
+
+
+class _Stage(NamedTuple):
+    """What the chains share during one window."""
+
+    whitening: Whitening
+    modes: Array  # None unless chains jump between modes
+    settings: Array  # target acceptance (0 while sampling), thinning, number of modes
+
+
+def _advance(
+    kernel: Kernel, rows: int, target: Target, stage: _Stage, chain: _Chain, count: Array
+) -> tuple[_Chain, Array]:
+    """Make `count` recorded transitions, into the first rows of a buffer."""
+    from blackjax.adaptation.step_size import DualAveragingAdaptationState as Tuning
+    from blackjax.adaptation.step_size import dual_averaging_adaptation
+    from blackjax.mcmc.hmc import HMCState
+
+    free_density = target.prepare()
+
+    def log_density(z: Array) -> Array:
+        return free_density(stage.whitening.to_free(z))
+
+    acceptance, thin, modes = stage.settings[0], *stage.settings[1:].astype(int)
+    key, adapting = fast_key(chain.key[:-1]), acceptance > 0
+    _, adapt, _ = dual_averaging_adaptation(acceptance)
+
+    def transition(i: Array, carry: tuple[Any, Any, Array, Array]) -> tuple[Any, Any, Array, Array]:
+        state, tuning, diverged, buffer = carry
+        step_key = jax.random.fold_in(key, chain.key[-1] + i)
+        state, info = kernel(step_key, state, log_density, jnp.exp(tuning.log_step_size))
+        if stage.modes is not None:
+            jumped = jump(jax.random.fold_in(step_key, 99), state, log_density, stage.modes, modes)
+            state = select(adapting, state, jumped)
+        tuning = select(adapting, adapt(tuning, info.acceptance_rate), tuning)
+        diverged = info.is_divergent | (diverged & (i % thin > 0))
+        extras = [state.logdensity, info.energy, diverged, info.num_integration_steps]
+        extras = jnp.array([*extras, info.acceptance_rate], float)
+        row = jnp.concatenate([extras, state.position, state.logdensity_grad])
+        return state, tuning, diverged, lax.dynamic_update_index_in_dim(buffer, row, i // thin, 0)
+
+    def loop(carry: Any) -> Any:
+        return lax.fori_loop(0, count * thin, transition, carry)
+
+    state = HMCState(chain.position, chain.scalars[0], chain.gradient)
+    buffer = jnp.zeros((rows, len(STATISTICS) + 2 * len(chain.position)))
+    if stage.whitening.matrix.size < 4096 and can_fuse(jax.grad(free_density), chain.position):
+        loop = fused(loop)
+    state, tuning, _, buffer = loop((state, Tuning(*chain.scalars[1:]), jnp.array(False), buffer))
+    scalars = jnp.array([state.logdensity, *tuning])
+    next_key = jnp.concatenate([chain.key[:-1], chain.key[-1:] + count * thin])
+    return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer
+
+
+_advance_one = jax.jit(_advance, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _advance_all(
+    kernel: Kernel, rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
+) -> tuple[_Chain, Array]:
+    def one(chain: _Chain) -> tuple[_Chain, Array]:
+        return _advance(kernel, rows, target, stage, chain, count)
+
+    return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
+
+
+class Host:
+    """Runs the windows of a plain call in short pieces. Use it as a context manager."""
+
+    def __init__(self, chains: int, progress: bool) -> None:
+        self.pool = concurrent.futures.ThreadPoolExecutor(min(chains, os.cpu_count() or 1))
+        self.stop, self.progress = threading.Event(), progress
+        self.bar: Any = None
+        self.began, self.done, self.total, self.label = time.perf_counter(), 0, 0, ""
+        self.seconds_each = np.inf
+
+    def __enter__(self) -> "Host":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop.set()
+        self.pool.shutdown(cancel_futures=True)
+        if self.bar is not None:
+            self.bar.close()
+
+    def begin(self, label: str, total: int) -> None:
+        self.label, self.total, self.done, self.seconds_each = label, total, 0, np.inf
+
+    def _show(self) -> None:
+        if self.bar is None and self.progress and time.perf_counter() - self.began > 2:
+            from tqdm.auto import tqdm
+
+            self.bar = tqdm(total=self.total, initial=self.done, desc=self.label, leave=False)
+        if self.bar is not None:
+            if self.bar.desc != self.label or self.done < self.bar.n:
+                self.bar.desc = self.label
+                self.bar.reset(self.total)
+            self.bar.update(self.done - self.bar.n)
+
+    def _drive(
+        self, step: Callable[..., Any], chain: _Chain, count: int, rows: int, columns: int
+    ) -> Any:
+        # A new window can be far slower than the last, so its first piece is a cautious one.
+        pieces, left, pace = [], count, 8 * self.seconds_each
+        while left and not self.stop.is_set():
+            size = int(np.clip(_SECONDS_PER_CALL / pace, 1, min(left, rows)))
+            began = time.perf_counter()
+            chain, buffer = step(chain, size)
+            pieces.append(np.asarray(buffer)[..., :size, :columns].copy())
+            self.seconds_each = pace = (time.perf_counter() - began) / size
+            left, self.done = left - size, self.done + pieces[-1][..., 0].size
+        return jax.device_get(chain), np.concatenate(pieces, -2)
+
+    def advance(
+        self, kernel: Kernel, target: Target, stage: _Stage, chains: _Chain, count: int
+    ) -> tuple[_Chain, Array]:
+        size = chains.position.shape[1]
+        rows = int(np.clip(2**19 // size, 1, 1000))
+        columns = len(STATISTICS) + size * (2 if stage.settings[0] > 0 else 1)
+        advance = _advance_one if on_cpu() else _advance_all
+        step = functools.partial(advance, kernel, rows, target, stage)
+        groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if on_cpu() else [chains]
+        if self.done == 0:
+            step(groups[0], 0)  # compile once, here, and not in every thread
+        futures = [self.pool.submit(self._drive, step, x, count, rows, columns) for x in groups]
+        while concurrent.futures.wait(futures, timeout=0.1).not_done:
+            self._show()
+        self._show()
+        results = [future.result() for future in futures]
+        return jax.tree.map(lambda *parts: np.stack(parts), *results) if on_cpu() else results[0]
+
+
+def _restart_tuning(chains: _Chain, log_step: Array, xp: Any) -> _Chain:
+    """Dual averaging as BlackJAX starts it, at one step size for all chains."""
+    tuning = xp.stack([log_step, log_step, xp.ones(()), xp.zeros(()), log_step + np.log(10)])
+    scalars = xp.concatenate([chains.scalars[:, :1], xp.tile(tuning, (len(chains.key), 1))], 1)
+    return chains._replace(scalars=scalars)
+
+
+def run_chains(
+    plan: Plan,
+    key_data: Array,
+    target: Target,
+    whitening: Whitening,
+    starts: Array,
+    modes: Array,
+    host: Host | None,
+) -> Run:
+    """Warm up and sample from `starts`, jumping between `modes` unless that is None.
+
+    Without a `host`, all of it is one traced loop.
+    """
+    xp, (number, size), first = np if host else jnp, starts.shape, len(STATISTICS)
+    numbers = np.stack([np.arange(number), np.zeros(number, int)], 1)
+    keys = xp.concatenate([xp.tile(key_data.astype(int), (number, 1)), numbers], 1)
+    # Any finite first proposal beats this log density, so no gradient is needed to begin.
+    scalars = xp.full((number, 1), -1e300)
+    chains = _Chain(whitening.from_free(starts), xp.zeros_like(starts), scalars, keys)
+    chains = _restart_tuning(chains, xp.log(xp.asarray(0.5)), xp)
+    lengths = np.array([*plan.windows, plan.draws])
+
+    def window(carry: tuple[Any, ...], index: Array) -> tuple[Any, ...]:
+        chains, whitening, _ = carry
+        count, warming = xp.asarray(lengths)[index], index < len(plan.windows)
+        acceptance, thin = xp.where(warming, plan.acceptance, 0.0), xp.where(warming, 1, plan.thin)
+        settings = xp.stack([acceptance, thin, 0 if modes is None else len(modes)])
+        stage = _Stage(whitening, None if modes is None else whitening.from_free(modes), settings)
+        if host:
+            chains, records = host.advance(plan.kernel, target, stage, chains, int(count))
+        else:
+            chains, records = _advance_all(plan.kernel, max(lengths), target, stage, chains, count)
+        chains = _restart_tuning(chains, chains.scalars[:, 2].mean(), xp)
+        refitting = index < len(plan.windows) - 1
+        if len(plan.windows) == 1 or (host and not refitting):
+            return chains, whitening, records
+        # The start of a window still remembers the last whitening, or the starting point.
+        row = xp.arange(records.shape[1])[None, :, None]
+        weights = ((row >= count // 5) & (row < count)).astype(float)
+        new = refit(whitening, records[..., first:-size], records[..., -size:], weights)
+        new = new if host else select(refitting, new, whitening)
+        chains = chains._replace(
+            position=new.from_free(whitening.to_free(chains.position)),
+            gradient=new.gradient_from_free(whitening.gradient_to_free(chains.gradient)),
+        )
+        return chains, new, records
+
+    carry: Any = chains, whitening, None
+    if host:
+        host.begin(plan.kernel.__name__.upper(), number * int(lengths.sum()))
+        for index in np.arange(len(lengths)):
+            carry = window(carry, index)
+    else:
+        carry = *carry[:2], jnp.zeros((number, max(lengths), first + 2 * size))
+        carry = lax.fori_loop(0, len(lengths), lambda index, carry: window(carry, index), carry)
+    chains, whitening, records = carry
+    statistics = {name: records[:, : plan.draws, i] for i, name in enumerate(STATISTICS)}
+    z = records[:, : plan.draws, first : first + size]
+    return Run(z, whitening, statistics, xp.exp(chains.scalars[0, 1]))

@@ -1,0 +1,76 @@
+"""The one way in which a result reports failure."""
+
+import abc
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..numerics.inputs import Array, is_traced
+
+
+class InferenceWarning(UserWarning):
+    """A result failed its checks. The message gives the cause and the cure."""
+
+
+class Result(eqx.Module):
+    """An approximate answer. `ok` says whether it passed its checks, and `problems` why not."""
+
+    ok: Array
+
+    @abc.abstractmethod
+    def _problems(self) -> list[str]: ...
+
+    @property
+    def problems(self) -> list[str]:
+        """Each failed check in words, with its cure. For a batch, those of the first failure."""
+        ok = np.asarray(self.ok)
+        if ok.all():
+            return []
+        index = np.unravel_index(np.argmin(ok), ok.shape)
+        found = jax.tree.map(lambda leaf: np.asarray(leaf)[index], self)._problems()
+        batch = f"{np.sum(~ok)} of {ok.size} failed, first at index {', '.join(map(str, index))}."
+        return [batch] * bool(index) + found
+
+    def _warn(self) -> Self:
+        if not is_traced(self.ok) and (problems := self.problems):
+            frame, level = sys._getframe(), 1
+            while frame.f_back and frame.f_globals["__name__"].split(".")[0] == "bayesjax":
+                frame, level = frame.f_back, level + 1
+            warnings.warn(" ".join(problems), InferenceWarning, stacklevel=level)
+        return self
+
+    def _each(self, method: Callable[[Self], Any]) -> Any:
+        """Apply a method for one result across the axes that `vmap` has put in front."""
+        for _ in range(np.ndim(self.ok)):
+            method = jax.vmap(method)
+        return method(self)
+
+    def _status(self) -> str:
+        if is_traced(self.ok):
+            return "traced"
+        if np.ndim(self.ok):
+            return f"batch of shape {self.ok.shape}, {np.sum(np.asarray(self.ok))} ok"
+        return "ok" if self.ok else "NOT ok"
+
+
+class Estimate(eqx.Module):
+    """A number with its standard error. Unpacks as `value, error`, and converts with `float`."""
+
+    value: Array
+    error: Array
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __iter__(self) -> Any:
+        return iter((self.value, self.error))
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.value):
+            return f"Estimate(value={self.value}, error={self.error})"
+        return f"{self.value:.4g} ± {self.error:.2g}"

@@ -1,0 +1,65 @@
+"""The table that `Posterior.summary` returns."""
+
+import dataclasses
+import html
+from typing import Any
+
+import numpy as np
+
+_MAX_ROWS = 60
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A row for each entry of each parameter. `summary["mean"]` is a column as an array."""
+
+    title: str
+    labels: list[str]
+    columns: dict[str, np.ndarray]
+    notes: list[str]
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.columns[column]
+
+    def to_pandas(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame(self.columns, index=self.labels)
+
+    def _cell(self, column: str, row: int) -> str:
+        value, sd = self.columns[column][row], self.columns["sd"][row]
+        if column in ("ess_bulk", "ess_tail", "r_hat"):
+            return f"{value:.{3 * (column == 'r_hat')}f}"
+        if not (0 < sd < np.inf and np.isfinite(value)):
+            return f"{value:.4g}"
+        # Three digits of the sd, and the same decimal place for the rest of its row.
+        place = int(np.floor(np.log10(sd))) - 2
+        if -8 <= place <= 4:
+            return f"{value:.{max(-place, 0)}f}"
+        return f"{value:.{int(np.clip(np.log10(abs(value) or sd) - place, 0, 16))}e}"
+
+    def _rows(self) -> list[list[str]]:
+        count, half = len(self.labels), _MAX_ROWS // 2
+        shown = range(count) if count <= _MAX_ROWS else [*range(half), *range(count - half, count)]
+        rows = [[self.labels[i], *(self._cell(name, i) for name in self.columns)] for i in shown]
+        if count > _MAX_ROWS:
+            rows.insert(half, [f"({count - _MAX_ROWS} more)", *["..."] * len(self.columns)])
+        return [["", *self.columns], *rows]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [
+            "  ".join([label.ljust(first), *map(str.rjust, cells, widths)])
+            for label, *cells in rows
+        ]
+        return "\n".join([self.title, *lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        def wrap(tag: str, texts: list[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        header, *rows = self._rows()
+        body = "".join(f"<tr>{wrap('th', row[:1])}{wrap('td', row[1:])}</tr>" for row in rows)
+        head = f"{wrap('caption', [self.title])}<thead><tr>{wrap('th', header)}</tr></thead>"
+        return f"<table>{head}<tbody>{body}</tbody></table>{wrap('p', self.notes)}"

@@ -1,0 +1,1 @@
+"""Models as users write them, and their translation to a function of one free vector."""

@@ -1,0 +1,250 @@
+"""The two ways to write a model: one log density, or a prior and a likelihood."""
+
+import abc
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..distributions.base import Distribution
+from ..distributions.supports import Interval, Simplex, Support, real
+from ..numerics.inputs import Array, UnknownNameError, as_float, first_offender, is_traced, suggest
+from .data import Data
+
+Params = dict[str, Array]
+
+
+class Flat(eqx.Module):
+    """A prior of constant density on a support: uniform if that is bounded, else improper."""
+
+    support: Support
+
+    def __init__(self, support: Support | None = None) -> None:
+        if not isinstance(support, Support | None):
+            raise TypeError(f"Flat takes a support, such as bj.real(3), but got {support!r}.")
+        self.support = real() if support is None else support
+
+    @property
+    def is_proper(self) -> bool:
+        box = getattr(self.support, "within", self.support)
+        return isinstance(box, Simplex) or not (box.lower is None or box.upper is None)
+
+    def log_prob(self, value: Array) -> Array:
+        """Minus the log volume of the support if that is finite, and else 0."""
+        if not self.is_proper:
+            return jnp.zeros(())
+        box = getattr(self.support, "within", self.support)
+        rows, length = np.prod(box.shape[:-1]), float(box.shape[-1] if box.shape else 1)
+        if isinstance(box, Simplex):
+            return rows * jax.lax.lgamma(length)
+        log_volume = jnp.sum(jnp.broadcast_to(jnp.log(box.upper - box.lower), box.shape))
+        orderings = 0.0 if isinstance(self.support, Interval) else jax.lax.lgamma(length + 1)
+        return rows * orderings - log_volume
+
+
+class _Later(eqx.Module):
+    """A function of earlier parameters, held where `jit` and `vmap` do not take it for an array."""
+
+    function: Callable[..., Any] = eqx.field(static=True)
+
+
+def _call(function: Callable[..., Any], params: Params, data: Data, names: tuple[str, ...]) -> Any:
+    """Call a user's function of `(params, data)` or of `params`, and explain unknown names."""
+    try:
+        signature = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        signature = []
+    positional = [p for p in signature if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    # A second argument with a default, as in `lambda p, scale=scale:`, is not there for the data.
+    second = positional[1] if len(positional) > 1 else None
+    wants_data = len(positional) != 1 and (
+        second is None or second.default in (second.empty, None) or second.name == "data"
+    )
+    try:
+        return function(dict(params), data.value) if wants_data else function(dict(params))
+    except KeyError as error:
+        name = error.args[0] if error.args else None
+        if name in data.unusable:
+            raise TypeError(data.unusable[name]) from None
+        if name in names and name not in params:
+            raise UnknownNameError(
+                f"{name!r} is used before it is defined. A prior or support may depend only on "
+                f"the parameters listed before it, so move {name!r} up."
+            ) from error
+        columns = list(data.value) if isinstance(data.value, dict) else []
+        raise UnknownNameError(
+            f"The model asks for {name!r}, which is not among the parameters {list(names)} or "
+            f"not among the data {columns}.{suggest(name, {*names, *columns} - {name})}"
+        ) from error
+
+
+class AbstractModel(eqx.Module):
+    """Named parameters, in a fixed order, and a log density over them."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    entries: tuple[Any, ...]
+
+    def _set_parameters(self, entries: Mapping[str, Any], argument: str) -> None:
+        if not isinstance(entries, Mapping) or not entries:
+            raise TypeError(f"{argument} must be a dict with an entry for each parameter.")
+        self.names = tuple(entries)
+        self.entries = tuple(
+            _Later(entry) if callable(entry) else self._check_entry(name, entry)
+            for name, entry in entries.items()
+        )
+
+    @property
+    def is_hierarchical(self) -> bool:
+        return any(isinstance(entry, _Later) for entry in self.entries)
+
+    def unfold(self, choose: Callable[[str, Support], Array], data: Data) -> tuple[Params, list]:
+        """Walk through the parameters in order, letting `choose` give each a value."""
+        params: Params = {}
+        entries = []
+        for name, entry in zip(self.names, self.entries, strict=True):
+            if isinstance(entry, _Later):
+                entry = self._check_entry(name, _call(entry.function, params, data, self.names))
+            params[name] = choose(name, getattr(entry, "support", entry))
+            entries.append(entry)
+        return params, entries
+
+    @abc.abstractmethod
+    def _check_entry(self, name: str, entry: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
+        """The arrays that sum to the log density, by descriptions. The likelihood comes last."""
+
+    @abc.abstractmethod
+    def is_proper(self, entries: list) -> bool | None:
+        """Whether the prior integrates to 1, or None if that is not known."""
+
+
+class LogDensity(AbstractModel):
+    """A model given as one function: the log posterior, up to a constant.
+
+    Args:
+        function: `(params, data) -> scalar`, or `params -> scalar`, in pure JAX. It sees the
+            parameters on their own scale and must not add Jacobians.
+        supports: For each parameter a support, such as `bj.real(3)` or `bj.positive()`, or a
+            function of the earlier parameters that returns one.
+    """
+
+    function: Callable[..., Array] = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Array], supports: Mapping[str, Any]) -> None:
+        if not callable(function):
+            raise TypeError("LogDensity takes the function first, then the supports.")
+        self.function = function
+        self._set_parameters(supports, "supports")
+
+    def _check_entry(self, name: str, entry: Any) -> Any:
+        if not isinstance(entry, Support):
+            raise TypeError(
+                f"The support of {name!r} must be like bj.real(3) or bj.positive(), not {entry!r}."
+            )
+        return entry
+
+    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
+        value = _call(self.function, params, data, self.names)
+        if value is None or np.shape(value) != ():
+            found = "None" if value is None else f"shape {np.shape(value)}: sum its terms"
+            raise ValueError(f"The log density must return a scalar, but returned {found}.")
+        return {"The log density": as_float(value, "The log density")}
+
+    def is_proper(self, entries: list) -> bool | None:
+        return None
+
+
+class Model(AbstractModel):
+    """A model given as a prior and a likelihood.
+
+    Args:
+        prior: For each parameter a continuous distribution, whose shape and support the parameter
+            takes; or `Flat(support)`; or a function of the earlier parameters (and optionally the
+            data) that returns either.
+        likelihood: `(params, data) -> Distribution`: the law of `data["y"]`.
+
+    >>> model = bj.Model({"p": bj.Beta(1, 1)}, lambda params, data: bj.Binomial(20, params["p"]))
+    >>> print(f"{bj.map_estimate(model, {'y': 4}).params['p']:.3f}")
+    0.200
+    """
+
+    likelihood: Callable[..., Distribution] = eqx.field(static=True)
+
+    def __init__(self, prior: Mapping[str, Any], likelihood: Callable[..., Distribution]) -> None:
+        if not callable(likelihood):
+            raise TypeError("likelihood must be a function (params, data) -> Distribution.")
+        self.likelihood = likelihood
+        self._set_parameters(prior, "prior")
+
+    @property
+    def prior(self) -> dict[str, Any]:
+        entries = (getattr(entry, "function", entry) for entry in self.entries)
+        return dict(zip(self.names, entries, strict=True))
+
+    def _check_entry(self, name: str, entry: Any) -> Any:
+        if not isinstance(entry, Distribution | Flat):
+            raise TypeError(
+                f"The prior of {name!r} must be a bayesjax distribution, bj.Flat(support), or a "
+                f"function of earlier parameters that returns one, but is {entry!r}."
+            )
+        if isinstance(entry, Distribution) and entry.is_discrete:
+            raise ValueError(
+                f"The prior of {name!r} is discrete, and parameters must be continuous. "
+                "Sum it out of the likelihood, for example with bj.Mixture."
+            )
+        return entry
+
+    def law(self, params: Params, data: Data) -> Distribution:
+        """The distribution of the observations."""
+        law = _call(self.likelihood, params, data, self.names)
+        if not isinstance(law, Distribution):
+            raise TypeError(
+                f"likelihood must return a distribution, but returned a {type(law).__name__}. "
+                "For a function that returns a log density, use bj.LogDensity."
+            )
+        return law
+
+    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
+        if data.observations is None:
+            raise ValueError(
+                data.unusable.get("y", 'A Model needs its observations in data["y"], but got none.')
+            )
+        law, y = self.law(params, data), as_float(data.observations, "data['y']")
+        shape = law.draw_shape
+        fits = all(a in (1, b) for a, b in zip(shape[::-1], y.shape[::-1], strict=False))
+        if not fits or np.prod(shape[: max(len(shape) - y.ndim, 0)]) != 1:
+            raise ValueError(
+                f"The likelihood has shape {shape}, but data['y'] has shape {y.shape}. "
+                "Broadcasting them would miscount the observations: give both the same shape."
+            )
+        if not is_traced(y):
+            _check_observations(law, np.asarray(y))
+        priors = {
+            f"The log prior of {name!r}": entry.log_prob(params[name])
+            for name, entry in zip(self.names, entries, strict=True)
+        }
+        return {**priors, "The log likelihood of data['y']": law.log_prob(y)}
+
+    def is_proper(self, entries: list) -> bool | None:
+        return all(getattr(entry, "is_proper", True) for entry in entries)
+
+
+def _check_observations(law: Distribution, y: np.ndarray) -> None:
+    """Refuse observations that no value of the parameters could produce."""
+    family = type(law).__name__
+    if not (known := np.isfinite(y)).all():
+        raise ValueError(f"data['y'] has {first_offender(y, known)}. Remove or fill in that row.")
+    valid = (y == np.floor(y)) | (not law.is_discrete)
+    if isinstance(support := law.support, Interval):
+        for bound, holds in zip(support.bounds, (np.greater_equal, np.less_equal), strict=True):
+            valid = valid if is_traced(bound) else valid & holds(y, np.asarray(bound))
+    if not valid.all():
+        raise ValueError(
+            f"data['y'] has {first_offender(y, valid)}, which {family} cannot produce."
+        )
