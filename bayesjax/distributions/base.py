@@ -129,7 +129,7 @@ class Distribution(eqx.Module):
         return self._call("_hpd", self._argument(mass, "mass", MASS))
 
     def sample(self, key: Array, shape: Any = ()) -> Array:
-        """Draws of shape `shape + self.draw_shape`. Counts come as floats, so that NaN can be one."""
+        """Draws of shape `shape + draw_shape`. Counts come as floats, so that one can be NaN."""
         return self._call("_sample", as_key(key), shape=as_shape(shape) + self.batch_shape)
 
     def __getitem__(self, index: Any) -> "Distribution":

@@ -164,7 +164,7 @@ def _log_spacings(values: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _log_kernel_density(values: Array, weights: Array, x: Array) -> Array:
-    """A Gaussian kernel estimate. The typical spacing sets its width, as far modes inflate an sd."""
+    """A Gaussian kernel estimate. Spacings set its width, since far modes inflate an sd."""
     spread = 0.32 * jnp.exp(jnp.median(_log_spacings(values, weights)[0]))
     width = 1.06 * spread * jnp.sum(weights**2) ** 0.2
     exponents = -(((x - values) / width) ** 2) / 2

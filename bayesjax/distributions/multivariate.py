@@ -86,7 +86,7 @@ def align(vector: Array, matrix: Array, names: str) -> tuple[Array, Array]:
 
 
 class MultivariateNormal(Multivariate):
-    """The normal law of a vector, from its `covariance` or that matrix's lower `cholesky` factor."""
+    """The normal law of a vector, from its `covariance` or its lower `cholesky` factor."""
 
     loc: Array
     cholesky: Array

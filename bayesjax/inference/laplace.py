@@ -16,6 +16,7 @@ from ..distributions.supports import Interval, Support, real
 from ..distributions.transformed import ConstrainedNormal
 from ..models.model import AbstractModel, Params
 from ..models.target import Layout, Problem, Target
+from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array
 from ..numerics.linalg import solve_lower
 from ..numerics.loops import batch_size, map_in_batches, vmap_in_batches
@@ -140,7 +141,7 @@ def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple
     return jnp.nan_to_num(distance, nan=1.0), jnp.abs(shift) + distance**2
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(Compiled, static_argnums=3)
 def _fit(target: Target, start: Array, fingerprint: Array, proper: bool | None) -> LaplacePosterior:
     optimum = maximise(target, start, dense=True)
     converged, size = optimum.status == Status.CONVERGED, len(start)

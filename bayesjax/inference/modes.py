@@ -10,6 +10,7 @@ import numpy as np
 
 from ..models.model import AbstractModel, Params
 from ..models.target import Layout, Problem, Target
+from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced
 from ..numerics.linalg import solve_lower
 from ..numerics.maximise import maximise
@@ -100,7 +101,7 @@ class Mode(Result):
         return f"Mode({', '.join(parts)}; {self._status()}{edge})"
 
 
-@jax.jit
+@Compiled
 def _fit(target: Target, start: Array) -> Mode:
     optimum = maximise(target, start)
     found = target.evaluate(optimum.point)

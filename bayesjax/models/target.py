@@ -1,5 +1,6 @@
 """A model and its data as a function of one unconstrained vector: what every route works on."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -161,21 +162,22 @@ class Problem:
             raise ValueError("The model has no free parameter.")
         return trace(self._evaluate, self._free.size)
 
-    def _unfold(self, x: Array) -> tuple[Params, list, Params]:
-        free = self._free.split(x)
-        params, entries = self.model.unfold(lambda name, s: s.constrain(free[name]), self.data)
-        return params, entries, free
+    def _unfold(self, x: Array) -> tuple[Params, list, list[Array]]:
+        slopes = []
+
+        def choose(name: str, support: Support) -> Array:
+            value, log_slope = _enter(self._free, name, support, x)
+            slopes.append(log_slope)
+            return value
+
+        return *self.model.unfold(choose, self.data), slopes
 
     def _evaluate(self, x: Array) -> Evaluation:
-        params, entries, free = self._unfold(x)
+        params, entries, slopes = self._unfold(x)
         self.proper = self.model.is_proper(entries)
         terms = list(self.model.terms(params, entries, self.data).values())
-        supports = tuple(getattr(entry, "support", entry) for entry in entries)
-        slopes = [s.log_slope(u) for s, u in zip(supports, free.values(), strict=True)]
-        values = jnp.concatenate([value.reshape(-1) for value in params.values()])
-        return Evaluation(
-            _total(terms if self._prior else terms[-1:]), _total(slopes), values, supports
-        )
+        totals = _combine(terms if self._prior else terms[-1:], slopes, list(params.values()))
+        return Evaluation(*totals, tuple(getattr(entry, "support", entry) for entry in entries))
 
     def _unconstrain(self, init: Mapping[str, Any]) -> Array:
         for name in init:
@@ -215,9 +217,17 @@ class Problem:
         )
 
 
-def _total(terms: list[Array]) -> Array:
-    first, *rest = (jnp.sum(term) if term.ndim else term for term in terms)
-    return sum(rest, first)
+# These two are compiled only so that tracing, which every plain call repeats, has less to do.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _enter(free: Layout, name: str, support: Support, x: Array) -> tuple[Array, Array]:
+    part = free.split(x)[name]
+    return support.constrain(part), support.log_slope(part)
+
+
+@jax.jit
+def _combine(terms: list[Array], slopes: list[Array], values: list[Array]) -> tuple[Array, ...]:
+    flat = jnp.concatenate([value.reshape(-1) for value in values])
+    return sum(map(jnp.sum, terms)), sum(map(jnp.sum, slopes)), flat  # type: ignore[return-value]
 
 
 def _refuse_outer_broadcast(program: Program, data: Data) -> None:

@@ -1,6 +1,7 @@
 """Casting and checking of inputs: a bad concrete value raises, a bad traced one becomes NaN."""
 
 import difflib
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -71,7 +72,8 @@ def as_float(value: ArrayLike, name: str) -> Array:
     """`value` in float64. Host data are copied, so that later edits of them change nothing."""
     array = as_numbers(value, name)
     if isinstance(array, jax.core.Tracer):
-        return jnp.asarray(array, jnp.float64)
+        is_ready = array.dtype == np.float64 and not array.weak_type
+        return array if is_ready else jnp.asarray(array, jnp.float64)
     if isinstance(array, jax.Array) and array.dtype == np.float64 and not array.weak_type:
         return array
     return np.array(array, dtype=np.float64)
@@ -148,9 +150,17 @@ def on_host(value: Array) -> Array:
     return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _nan_outside(domain: Domain, array: Array) -> Array:
+    # One cached call, because models are traced afresh at every use.
+    return require(domain.contains(array), array, "")
+
+
 def checked(value: ArrayLike, name: str, domain: Domain) -> Array:
     """`value` in float64, required to lie in `domain`."""
     array = as_float(value, name)
+    if isinstance(array, jax.core.Tracer):
+        return array if domain is NUMBER else _nan_outside(domain, array)
     return require(domain.contains(on_host(array)), array, f"{name} must be {domain.description}")
 
 

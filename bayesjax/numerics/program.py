@@ -182,8 +182,8 @@ class Code(_Digest):
         return lengths
 
     def _largest(self, varying: bool) -> int:
-        steps = [(inputs, outputs) for _, inputs, outputs in self.flat[1] if outputs[0].varies]
-        slots = [slot for inputs, outputs in steps for slot in inputs + outputs]
+        steps = [(inputs, outputs) for _, inputs, outputs in self.flat[1]]
+        slots = [x for ins, outs in steps if any(y.varies for y in outs) for x in ins + outs]
         sizes = [math.prod(slot.aval.shape) for slot in slots if slot.varies or not varying]
         return max([self.size, *sizes])
 
@@ -217,15 +217,17 @@ class Program(eqx.Module):
             operands = [values.get(slot, slot.value) for slot in inputs]
             values.update(zip(outputs, _bind(eqn, operands), strict=True))
 
-        repeated = []
+        repeated, costly = [], set()
         for step in steps:
             eqn, inputs, outputs = step
             varies = bool(eqn.effects) or any(slot.varies for slot in inputs)
             if not varies:
                 run(step, known)
-            # Stored scalars would each cost a kernel to compile, and save next to nothing.
+            # Each stored value costs a kernel to compile, which simple arithmetic does not repay.
             is_small = all(math.prod(slot.aval.shape) < 32 for slot in inputs + outputs)
-            if varies or is_small or eqn.primitive.name in _VIEWS:
+            if not is_small or eqn.primitive.name == "lgamma" or costly.intersection(inputs):
+                costly.update(outputs)
+            if varies or outputs[0] not in costly or eqn.primitive.name in _VIEWS:
                 repeated.append(step)
 
         def evaluate(point: Array) -> Any:

@@ -5,11 +5,13 @@ computation of binomial probabilities" (2000), they are cancelled on paper, whic
 `stirling_error` and `deviance`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import gammaln
 
 from .inputs import Array
@@ -55,20 +57,14 @@ def log1mexp(x: Array) -> Array:
 
 
 @jax.custom_jvp
-def sigmoid(x: Array) -> Array:
+def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), from the same exponential as `softplus`."""
     small = jnp.exp(-jnp.abs(x))
     return jnp.where(x > 0, 1.0, small) / (1 + small)
 
 
-@sigmoid.defjvp
-def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    return sigmoid(x), sigmoid(x) * sigmoid(-x) * dx
-
-
 @jax.custom_jvp
-def softplus(x: Array) -> Array:
+def _softplus(x: Array) -> Array:
     """log(1 + exp(x)), with every derivative right at 0.
 
     The logarithm is a series, log(1 + e) = 2 atanh(e / (2 + e)), since that vectorises on a CPU.
@@ -78,12 +74,13 @@ def softplus(x: Array) -> Array:
     return jnp.maximum(x, 0.0) + 2 * s * (1 + atanh_excess(s, 15))
 
 
-@softplus.defjvp
-def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    return softplus(x), sigmoid(x) * dx
+# Under `jit` a custom rule is traced once, and not at each use.
+sigmoid, softplus = jax.jit(_sigmoid), jax.jit(_softplus)
+_sigmoid.defjvps(lambda dx, value, x: value * sigmoid(-x) * dx)
+_softplus.defjvps(lambda dx, _, x: sigmoid(x) * dx)
 
 
+@jax.jit
 def stirling_error(x: Array) -> Array:
     """log Γ(x + 1) - (x + ½) log x + x - ½ log 2π, for x > 0."""
     is_large = x > 15
@@ -99,17 +96,41 @@ def log_factorial_remainder(x: Array) -> Array:
     return jnp.where(x == 0, 0.0, stirling_error(safe) + (LOG_2PI + jnp.log(safe)) / 2)
 
 
+def _compare(count: Array, mean: Array, log_mean: Array, gap: Array) -> tuple[Array, ...]:
+    near = jnp.abs(gap) < 0.1 * (count + mean)
+    s = jnp.where(near, gap, 0.0) / jnp.where(near, count + mean, 1.0)
+    return near, s, atanh_excess(s, 8), log_mean - jnp.log(jnp.where(count == 0, 1.0, count))
+
+
+@jax.custom_jvp
+def _deviance(count: Array, mean: Array, log_mean: Array, gap: Array) -> Array:
+    near, s, excess, log_ratio = _compare(count, mean, log_mean, gap)
+    return jnp.where(near, s * (gap + 2 * count * excess), -times_log(count, log_ratio) - gap)
+
+
+@functools.partial(_deviance.defjvp, symbolic_zeros=True)
+def _deviance_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The derivative is far simpler than the function, and has no cancellation to avoid."""
+    value, (_, _, log_mean, gap) = deviance(*primals), primals
+    d_count, d_mean, d_log_mean, _ = (None if type(t) is SymbolicZero else t for t in tangents)
+    at_zero, total = log_mean == -jnp.inf, jnp.zeros_like(value)
+    if d_log_mean is not None:
+        total -= gap * d_log_mean
+    if d_mean is not None:
+        total += jnp.where(at_zero, d_mean, 0.0)
+    if d_count is not None:
+        near, s, excess, log_ratio = _compare(*primals)
+        total += jnp.where(near, 2 * s * (1 + excess), jnp.where(at_zero, 0, -log_ratio)) * d_count
+    return value, total
+
+
+@jax.jit
 def deviance(count: Array, mean: Array, log_mean: Array, gap: Array = None) -> Array:
     """count log(count / mean) + mean - count, without cancellation where the two are close.
 
     `log_mean` serves where `mean` underflows. `gap` is count - mean, if it is known more exactly.
     """
-    gap = count - mean if gap is None else gap
-    near = jnp.abs(gap) < 0.1 * (count + mean)
-    s = jnp.where(near, gap, 0.0) / jnp.where(near, count + mean, 1.0)
-    log_count = jnp.log(jnp.where(count == 0, 1.0, count))
-    far = -times_log(count, log_mean - log_count) - gap
-    return jnp.where(near, s * (gap + 2 * count * atanh_excess(s, 8)), far)
+    return _deviance(count, mean, log_mean, count - mean if gap is None else gap)
 
 
 def log_poisson(count: Array, mean: Array, log_mean: Array) -> Array:

@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 
 from ...models.target import Target
-from ...numerics.fusion import can_fuse, fused
+from ...numerics.compiling import Compiled, can_fuse, fused
 from ...numerics.inputs import Array
 from ...numerics.loops import on_cpu, select
 from ...numerics.splitmix import fast_key
@@ -105,7 +105,7 @@ def _advance(
     return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer
 
 
-_advance_one = jax.jit(_advance, static_argnums=(0, 1))
+_advance_one = Compiled(_advance, static_argnums=(0, 1))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

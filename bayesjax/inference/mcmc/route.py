@@ -10,6 +10,7 @@ import numpy as np
 
 from ...models.model import AbstractModel
 from ...models.target import Problem, Target
+from ...numerics.compiling import Compiled
 from ...numerics.inputs import MASS, Array, as_key, as_size, checked, namespace
 from ...numerics.loops import transforming
 from ...numerics.maximise import DENSE_LIMIT
@@ -22,10 +23,12 @@ from .sampled import MAX_PARETO_K, MIN_ESS, ChainDiagnostics, SampledPosterior
 from .survey import Survey, survey
 
 MAX_STORED = 2**28
+# For a model this small, a second transition for each draw costs little beside the checks.
+_CHEAP = 4096
 _WINDOWS = np.array([25, 25, 50, 100, 150, 100])
 
 
-@jax.jit
+@Compiled
 def _constrain(target: Target, x: Array) -> Array:
     evaluate = target.program.prepare()
     return jax.vmap(jax.vmap(lambda x: evaluate(x).values))(x)
@@ -102,8 +105,8 @@ def _escalate(plan: Plan, found: ChainDiagnostics, total: int) -> Plan | None:
     if found.divergences:
         is_worthwhile = plan.acceptance < 0.99 and found.divergences < total / 20
         return plan._replace(acceptance=0.99) if is_worthwhile else None
-    if plan.thin == 1 and total >= 2 * MIN_ESS and found.checks()["bfmi"]:
-        return plan._replace(thin=int(np.clip(np.ceil(3 * MIN_ESS / found.ess), 2, 8)))
+    if plan.thin <= 2 and total >= 2 * MIN_ESS and found.checks()["bfmi"]:
+        return plan._replace(thin=int(np.clip(np.ceil(3 * MIN_ESS * plan.thin / found.ess), 4, 8)))
     return None
 
 
@@ -132,7 +135,7 @@ def mcmc(
         chains: The number of chains.
         draws: The number kept from each chain.
         warmup: The number discarded from each: by default 60 for HMC and 450 for NUTS.
-        target_accept: The acceptance rate to adapt to: by default 0.85 for HMC and 0.95 for NUTS.
+        target_accept: The acceptance rate to adapt to: by default 0.95.
         init: Where the search for the modes begins.
         progress: Whether a plain call that takes over two seconds shows a bar.
     """
@@ -152,9 +155,11 @@ def mcmc(
             "numbers that mcmc stores. Ask for fewer draws."
         )
     hmc, nuts = (
-        Plan(kernels.hmc, (60,), 0.85, draws),
+        Plan(kernels.hmc, (60,), 0.95, draws),
         Plan(kernels.nuts, tuple(_WINDOWS), 0.95, draws),
     )
+    if target.program.code.work <= _CHEAP:
+        hmc, nuts = hmc._replace(thin=2), nuts._replace(thin=2)
     if warmup is not None:
         warmup = as_size(warmup, "warmup", 50)
         windows = tuple(np.diff(np.cumsum([0, *_WINDOWS]) * warmup // _WINDOWS.sum()))

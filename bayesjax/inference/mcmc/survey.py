@@ -1,5 +1,7 @@
 """Looking around before sampling: which modes are there, and is the main one nearly normal?"""
 
+import concurrent.futures
+import weakref
 from typing import NamedTuple
 
 import jax
@@ -8,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from ...models.target import Target
+from ...numerics.compiling import Compiled
 from ...numerics.inputs import Array, namespace
 from ...numerics.loops import batch_size, map_in_batches, on_cpu, select, while_loop
-from ...numerics.maximise import maximise
+from ...numerics.maximise import DENSE_LIMIT, maximise
 from ...numerics.newton import Status
 from ..modes import Search, assess
 from .whitening import Whitening, from_curvature
@@ -19,6 +22,7 @@ MAX_MODES = 8
 # A mode with a smaller share of the mass changes no summary by more than Monte Carlo error.
 NEGLIGIBLE = 1e-4
 _SCOUTS, _SCOUT_STEPS, _SCREEN_DRAWS = 32, 50, 1000
+_seen: weakref.WeakSet = weakref.WeakSet()
 
 
 class Peak(NamedTuple):
@@ -35,7 +39,7 @@ class Survey(NamedTuple):
     pareto_k: Array
 
 
-@jax.jit
+@Compiled
 def _climb(target: Target, start: Array) -> Peak:
     optimum = maximise(target, start)
     found, root = optimum.status == Status.CONVERGED, optimum.root
@@ -53,7 +57,7 @@ def _noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape)
 
 
-@jax.jit
+@Compiled
 def _scout(target: Target, whitening: Whitening, noise: Array) -> tuple[Array, Array, Array]:
     """Send scouts uphill from far away. Return where they end, how high, and if they have stopped.
 
@@ -93,17 +97,31 @@ def _scout(target: Target, whitening: Whitening, noise: Array) -> tuple[Array, A
     return map_in_batches(run, starts, 1 if on_cpu() else batch_size(target.width))
 
 
-@jax.jit
-def _pareto_k(target: Target, whitening: Whitening, noise: Array) -> Array:
-    """The tail shape of the importance weights of the Laplace approximation."""
-    from blackjax.diagnostics import pareto_khat
-
+@Compiled
+def _weigh(target: Target, whitening: Whitening, noise: Array) -> Array:
+    """Importance weights of draws from the Laplace approximation, the largest being 1."""
     log_density = target.prepare()
     heights = map_in_batches(log_density, whitening.to_free(noise), batch_size(target.width))
     log_weights = jnp.where(jnp.isnan(heights), -jnp.inf, heights) + jnp.sum(noise**2, 1) / 2
-    weights = jnp.exp(log_weights - jnp.max(log_weights))
+    return jnp.exp(log_weights - jnp.max(log_weights))
+
+
+@Compiled
+def _tail_shape(weights: Array) -> Array:
+    from blackjax.diagnostics import pareto_khat
+
+    return pareto_khat(weights, tail="upper")
+
+
+def _pareto_k(target: Target, main: Peak, traced: bool) -> Array:
+    if not traced and main.log_mass == -np.inf:
+        return np.float64(np.inf)
+    weights = _weigh(target, main.whitening, _noise(0, (_SCREEN_DRAWS, len(main.whitening.loc))))
     # Nearly equal weights have no tail to speak of, and a shape fitted to them means nothing.
-    return jnp.where(jnp.mean(weights) > 0.5, 0.0, pareto_khat(weights, tail="upper"))
+    if not traced:
+        return np.float64(0.0 if np.mean(np.asarray(weights)) > 0.5 else _tail_shape(weights))
+    pareto_k = jnp.where(jnp.mean(weights) > 0.5, 0.0, _tail_shape(weights))
+    return jnp.where(main.log_mass > -np.inf, pareto_k, np.inf)
 
 
 class _Tally(NamedTuple):
@@ -157,11 +175,29 @@ def _shares(log_masses: Array) -> Array:
     return masses / xp.maximum(masses.sum(), 1.0)
 
 
+def _climb_while_compiling(target: Target, start: Array, screen: bool) -> Peak:
+    """`_climb`. For a new model, a second core meanwhile compiles the rest of the survey."""
+    if target.program.code in _seen:
+        return jax.device_get(_climb(target, start))
+    _seen.add(target.program.code)
+    size = len(start)
+    matrix = np.eye(size) if size <= DENSE_LIMIT else np.ones(size)
+
+    def compile_rest() -> None:
+        for function, rows in [(_scout, _SCOUTS), (_weigh, _SCREEN_DRAWS)][: 1 + screen]:
+            function.prepare(
+                target, Whitening(np.zeros(size), matrix, matrix), np.zeros((rows, size))
+            )
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_rest)
+        return jax.device_get(_climb(target, start))
+
+
 def survey(target: Target, start: Array, traced: bool, screen: bool) -> Survey:
     """Find the modes, and with `screen` test the Laplace approximation at the main one."""
     xp, size = jnp if traced else np, len(start)
-    main = _climb(target, start)
-    main = main if traced else jax.device_get(main)
+    main = _climb(target, start) if traced else _climb_while_compiling(target, start, screen)
     modes = xp.tile(main.whitening.loc, (MAX_MODES, 1))
     log_masses = xp.where(xp.arange(MAX_MODES) == 0, main.log_mass, -np.inf)
     tally = _Tally(main, modes, log_masses, None, xp.asarray(32))
@@ -171,8 +207,6 @@ def survey(target: Target, start: Array, traced: bool, screen: bool) -> Survey:
         # Where there is a second mode there may be many, so send more scouts.
         if traced or np.count_nonzero(_shares(tally.log_masses)) in (0, 1, MAX_MODES):
             break
-    order, pareto_k = xp.argsort(-tally.log_masses), xp.asarray(np.nan)
-    if screen:
-        pareto_k = _pareto_k(target, tally.main.whitening, _noise(0, (_SCREEN_DRAWS, size)))
-        pareto_k = xp.where(tally.main.log_mass > -np.inf, xp.asarray(pareto_k), np.inf)
+    order = xp.argsort(-tally.log_masses)
+    pareto_k = _pareto_k(target, tally.main, traced) if screen else np.float64(np.nan)
     return Survey(tally.main, tally.modes[order], _shares(tally.log_masses)[order], pareto_k)

@@ -1,8 +1,9 @@
-"""Compiling a loop of small operations into one CPU kernel.
+"""Two ways to get more from XLA's CPU compiler in JAX 0.10, the last series for Python 3.11.
 
-XLA's CPU runtime dispatches each operation of a loop by itself, which makes NUTS on a small model
-5 to 20 times slower than its arithmetic. Newer versions of JAX fuse such loops unasked. The 0.10
-series, the last for Python 3.11, does so for a call that carries the attribute set here.
+Its runtime dispatches each operation of a loop by itself, which makes NUTS on a small model 5 to 20
+times slower than its arithmetic; `fused` asks for one kernel, as newer versions do unasked. And its
+default code generator takes half as long again to compile these programs as the older one that
+`Compiled` selects.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from .loops import on_cpu
+from .loops import on_cpu, transforming
 from .program import equations
 
 # What the single-kernel emitter can do. Scatters, sorts and LAPACK calls need the runtime.
@@ -27,9 +28,32 @@ _FUSIBLE = frozenset(
 _MAX_SIZE = 4096
 
 
+def _applies() -> bool:
+    return on_cpu() and jax.__version_info__ < (0, 11)
+
+
+class Compiled:
+    """`jax.jit`, with the compiler options that only an outermost call may carry."""
+
+    def __init__(self, function: Callable[..., Any], static_argnums: Any = ()) -> None:
+        self._inner = jax.jit(function, static_argnums=static_argnums)
+        options = {"xla_cpu_use_fusion_emitters": False}
+        self._outer = jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+
+    def _choose(self, *args: Any) -> Any:
+        return self._outer if _applies() and not transforming(args) else self._inner
+
+    def __call__(self, *args: Any) -> Any:
+        return self._choose(*args)(*args)
+
+    def prepare(self, *args: Any) -> None:
+        """Compile for arguments like these, without running."""
+        self._choose(*args).lower(*args).compile()
+
+
 def can_fuse(function: Callable[..., Any], *args: Any) -> bool:
     """Whether a loop around `function` needs `fused`, and would compile with it."""
-    if not (on_cpu() and jax.__version_info__ < (0, 11)):
+    if not _applies():
         return False
     return all(
         eqn.primitive.name in _FUSIBLE

@@ -1,0 +1,25 @@
+"""Time bayesjax beside its peers, check the accuracy of each, and print the ratios."""
+
+import argparse
+import os
+import platform
+
+import jax
+
+from .laplace import laplace
+from .samplers import logistic, posteriordb
+
+BENCHMARKS = {function.__name__: function for function in [logistic, posteriordb, laplace]}
+
+parser = argparse.ArgumentParser(prog="python run.py benchmark", description=__doc__)
+parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+parser.add_argument("--posteriordb", metavar="FOLDER", help="holds posteriordb.json and data/")
+options = parser.parse_args()
+if unknown := set(options.names) - set(BENCHMARKS):
+    parser.error(f"no benchmark is called {', '.join(unknown)}")
+
+device = jax.devices()[0].device_kind
+print(f"JAX {jax.__version__} on {device}, {os.cpu_count()} cores, {platform.machine()}")
+for name in options.names or BENCHMARKS:
+    print(name, flush=True)
+    BENCHMARKS[name](options)

@@ -1,0 +1,44 @@
+import contextlib
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+import bayesjax  # noqa: F401  (turns on float64 before any test makes an array)
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def reference():
+    """The folder of reference answers whose data cannot be distributed with the project."""
+    folder = Path(__file__).parents[2] / "shared" / "reference"
+    if not folder.is_dir():
+        pytest.skip("the reference answers and their data are not beside this checkout")
+    return folder
+
+
+@pytest.fixture
+def no_compilation():
+    """A context in which any XLA compilation fails the test."""
+
+    @contextlib.contextmanager
+    def context():
+        compiled = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                compiled.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert not compiled
+
+    return context
