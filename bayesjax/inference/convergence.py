@@ -63,12 +63,13 @@ def effective_size(series: Array) -> Array:
     size = 1 << (2 * length - 1).bit_length()
     spectrum = xp.fft.rfft(centred, size)
     power = (spectrum.real**2 + spectrum.imag**2).mean(-2)
-    autocovariance = xp.fft.irfft(power, size)[..., : length - length % 2] / length
+    autocovariance = xp.fft.irfft(power, size)[..., : 2 * ((length - 1) // 2)] / length
     rho = 1 - (within[..., None] - autocovariance) / total[..., None]
     even = xp.concatenate([xp.ones_like(rho[..., :1]), rho[..., 2::2]], -1)
     pairs = xp.maximum(xp.minimum.accumulate(even + rho[..., 1::2], axis=-1), 0.0)
     stop = xp.minimum((pairs > 0).sum(-1, keepdims=True), even.shape[-1] - 1)
-    time = 2 * pairs.sum(-1) - 1 + xp.maximum(xp.take_along_axis(even, stop, -1)[..., 0], 0.0)
+    last = xp.maximum(xp.take_along_axis(even, stop, -1)[..., 0], 0.0)
+    time = 2 * pairs[..., :-1].sum(-1) - 1 + last
     return chains * length / xp.maximum(time, 1 / np.log10(chains * length))
 
 

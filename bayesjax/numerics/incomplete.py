@@ -1,7 +1,7 @@
 """Both tails of the incomplete beta and gamma functions, in logarithms, with no open-ended loop.
 
 The tail away from the mean is a continued fraction of fixed depth (DiDonato and Morris, ACM TOMS
-18, 1992), and the other its complement. For large shapes the fraction is slow within two standard
+18, 1992), and the other its complement. For large shapes the fraction is slow within a few standard
 deviations of the mean, so that stretch is covered by Gauss-Legendre quadrature. The gamma function
 is the beta function with one infinite shape, and shares the code. All of it is plain arithmetic,
 so autodiff supplies derivatives of any order in every argument.
@@ -27,10 +27,11 @@ from .special import (
 
 _DEPTH = 40
 _LARGE = 40.0
+_REACH = 2.6  # standard deviations
 # The tails swap at x = (a + c) / (a + b + 2c). A larger c speeds up the fraction for tiny shapes,
 # but takes more digits from the complement.
 _SWAP = 1.5
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(9)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(10)
 
 
 class Tails(NamedTuple):
@@ -66,14 +67,14 @@ def _fraction(r: Array, x: Array, y: Array, bx: Array, gap: Array) -> Array:
 
 
 def _log1p_excess(t: Array) -> Array:
-    """log(1 + t) / t - 1, for |t| < 0.4."""
+    """log(1 + t) / t - 1, for |t| < 0.42."""
     s = t / (2 + t)
-    return (1 - s) * atanh_excess(s, 10) - s
+    return (1 - s) * atanh_excess(s, 12) - s
 
 
 def _tails(log_kernel: Array, is_lower: Array, tail: _LowerTail, large_sd: Array) -> Tails:
     # The identity below holds for any length of the stretch, which therefore has no derivative.
-    length = lax.stop_gradient(jnp.where(large_sd > 0, jnp.maximum(2 * large_sd - tail.gap, 0), 0))
+    length = lax.stop_gradient(jnp.where(large_sd > 0, jnp.maximum(_REACH * large_sd - tail.gap, 0), 0))
     x_rate, y_rate, gap = select(length > 0, (tail.x_rate, tail.y_rate, tail.gap), (0.0, 0.0, 0.0))
 
     def kernel_ratio(s: Array) -> Array:

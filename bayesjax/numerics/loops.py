@@ -39,8 +39,11 @@ def select(condition: Array, when_true: State, when_false: State) -> State:
 
 
 def batch_size(width: int) -> int:
-    """How many tasks with arrays of `width` numbers fit a CPU's cache, or keep a GPU busy."""
-    return max(1, (2**16 if on_cpu() else 2**25) // max(width, 1))
+    """How many tasks with arrays of `width` numbers to take at once.
+
+    On a CPU, enough for XLA to use its threads and few enough to stay in the cache.
+    """
+    return max(1, (2**19 if on_cpu() else 2**25) // max(width, 1))
 
 
 def map_in_batches(function: Callable[[Any], Any], inputs: Any, size: int) -> Any:

@@ -28,7 +28,7 @@ def test_one_mode_gives_the_shortest_interval():
 
 
 def test_regions_have_gaps_where_the_density_does():
-    apart = bj.Draws(RNG.normal(size=20_000) + 200 * (np.arange(20_000) % 2)).hpd(0.95)
+    apart = bj.Draws(RNG.normal(size=200_000) + 200 * (np.arange(200_000) % 2)).hpd(0.95)
     np.testing.assert_allclose(apart.pieces[:2], [[-1.96, 1.96], [198.04, 201.96]], atol=0.15)
     u_shaped = bj.Draws(RNG.beta(0.5, 0.5, 20_000)).hpd(0.7)
     assert u_shaped.count == 2 and not u_shaped.contains(0.5)

@@ -62,7 +62,7 @@ class _Stage(NamedTuple):
 
 
 def _advance(
-    kernel: Kernel, rows: int, target: Target, stage: _Stage, chain: _Chain, count: Array
+    kernel: Kernel, rows: int, fuse: bool, target: Target, stage: _Stage, chain: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
     """Make `count` recorded transitions, into the first rows of a buffer."""
     from blackjax.adaptation.step_size import DualAveragingAdaptationState as Tuning
@@ -97,7 +97,7 @@ def _advance(
 
     state = HMCState(chain.position, chain.scalars[0], chain.gradient)
     buffer = jnp.zeros((rows, len(STATISTICS) + 2 * len(chain.position)))
-    if stage.whitening.matrix.size < 4096 and can_fuse(jax.grad(free_density), chain.position):
+    if fuse and can_fuse(jax.grad(log_density), chain.position):
         loop = fused(loop)
     state, tuning, _, buffer = loop((state, Tuning(*chain.scalars[1:]), jnp.array(False), buffer))
     scalars = jnp.array([state.logdensity, *tuning])
@@ -105,7 +105,7 @@ def _advance(
     return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer
 
 
-_advance_one = Compiled(_advance, static_argnums=(0, 1))
+_advance_one = Compiled(_advance, static_argnums=(0, 1, 2))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -113,7 +113,7 @@ def _advance_all(
     kernel: Kernel, rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
     def one(chain: _Chain) -> tuple[_Chain, Array]:
-        return _advance(kernel, rows, target, stage, chain, count)
+        return _advance(kernel, rows, False, target, stage, chain, count)
 
     return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
 
@@ -171,8 +171,10 @@ class Host:
         size = chains.position.shape[1]
         rows = int(np.clip(2**19 // size, 1, 1000))
         columns = len(STATISTICS) + size * (2 if stage.settings[0] > 0 else 1)
-        advance = _advance_one if on_cpu() else _advance_all
-        step = functools.partial(advance, kernel, rows, target, stage)
+        advance = functools.partial(_advance_all, kernel, rows)
+        if on_cpu():
+            advance = functools.partial(_advance_one, kernel, rows, True)
+        step = functools.partial(advance, target, stage)
         groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if on_cpu() else [chains]
         if self.done == 0:
             step(groups[0], 0)  # compile once, here, and not in every thread
