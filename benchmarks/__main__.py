@@ -6,10 +6,14 @@ import platform
 
 import jax
 
+from .exact import arms, quantiles, regions
 from .laplace import laplace
 from .samplers import logistic, posteriordb
 
-BENCHMARKS = {function.__name__: function for function in [logistic, posteriordb, laplace]}
+BENCHMARKS = {
+    function.__name__: function
+    for function in [quantiles, regions, arms, laplace, logistic, posteriordb]
+}
 
 parser = argparse.ArgumentParser(prog="python run.py benchmark", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")

@@ -1,13 +1,15 @@
 """The Gamma family and its reciprocal."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from ..numerics.incomplete import incomplete_gamma
-from ..numerics.inputs import POSITIVE, Array, ArrayLike
+from ..numerics.incomplete import Pearson, incomplete_gamma
+from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
 from ..numerics.special import log_poisson, safe_log, times_log
+from .elicit import match_quantiles
 from .positive import Positive
 from .unit import LARGE_SHAPE, log_gamma_draws
 from .univariate import Point, normal_score
@@ -37,6 +39,17 @@ class Gamma(Positive):
     def __init__(self, shape: ArrayLike, rate: ArrayLike = 1.0) -> None:
         self._set(shape=(shape, POSITIVE), rate=(rate, POSITIVE))
 
+    @classmethod
+    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> "Gamma":
+        """The prior for a Poisson rate with this mean that is worth an exposure of `weight`."""
+        mean, weight = checked(mean, "mean", POSITIVE), checked(weight, "weight", POSITIVE)
+        return cls(mean * weight, weight)
+
+    @staticmethod
+    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> "Gamma":
+        """The Gamma whose quantiles at `probs` are `lower` and `upper`."""
+        return match_quantiles(_gamma_at, POSITIVE, lower, upper, probs)
+
     def _log_density(self, x: Array) -> Array:
         log_rate = jnp.log(self.rate)
         return log_rate + log_gamma_density(self.shape, self.rate * x, log_rate + safe_log(x))
@@ -60,8 +73,13 @@ class Gamma(Positive):
 
         return locate
 
-    def _score(self, free: Array) -> Array:
-        return self.shape - self.rate * jnp.exp(free)
+    def _pearson(self, free: Array) -> Pearson:
+        z = jnp.exp(jnp.minimum(free + jnp.log(self.rate), 690.0))
+        return Pearson(0.0, 1.0, self.shape - 1 - z, z)
+
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        reciprocal = InverseGamma(self.shape, self.rate)
+        return reciprocal._mean(), reciprocal._var()
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         log_z, scale = _log_gamma_guess(self.shape, p, q)
@@ -81,6 +99,10 @@ class Gamma(Positive):
 
     def _mode(self) -> Array:
         return jnp.maximum(self.shape - 1, 0.0) / self.rate
+
+
+def _gamma_at(log_mean: Array, log_shape: Array) -> Gamma:
+    return Gamma(jnp.exp(log_shape), jnp.exp(log_shape - log_mean))
 
 
 class InverseGamma(Positive):
@@ -118,8 +140,11 @@ class InverseGamma(Positive):
 
         return locate
 
-    def _score(self, free: Array) -> Array:
-        return -self._reciprocal()._score(-free)
+    def _free_quantile(self, p: Array, q: Array, start: Array = None) -> Array:
+        return -self._reciprocal()._free_quantile(q, p)
+
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        return self._reciprocal()._mean(), self._reciprocal()._var()
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         log_z, scale = _log_gamma_guess(self.shape, q, p)

@@ -43,8 +43,7 @@ def turning_points(family: Any, grid: Array, count: int) -> Array:
     sign = jnp.where(jnp.take_along_axis(rises, cell, 0), -1.0, 1.0)
 
     def excess(x: Array) -> tuple[Array, Array]:
-        value, bend = (slope(x), jnp.nan) if discrete else _with_slope(slope, x)
-        return sign * jnp.nan_to_num(value, nan=-1.0), sign * bend
+        return sign * jnp.nan_to_num(slope(x), nan=-1.0), jnp.nan
 
     width = jnp.where(upper > lower, upper - lower, 1.0)
     turns = find_root(
@@ -117,8 +116,11 @@ def highest_density(family: Any, mass: Array) -> Region:
         return value, jnp.sum(jnp.where(crosses, rates, 0.0), 0) / outside
 
     heights = fixed._locator()(jnp.clip(guesses, lowest, highest)).log_density
-    is_flat = jnp.max(high, 0) - jnp.min(low, 0) < 1e-11
-    depth = find_root(spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), tolerance=1e-10)
+    relief = jnp.minimum(jnp.max(high, 0) - jnp.min(low, 0), 1.0)
+    is_flat, precision = relief < 1e-11, jnp.maximum(relief * lax.stop_gradient(mass) ** 2, 1e-11)
+    depth = find_root(
+        spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), scale=precision, tolerance=1e-6
+    )
 
     root, crosses = cross(-depth)
     cut = jnp.where(crosses, root, jnp.where(-depth <= low, foot, top))

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..numerics.inputs import PROBABILITY, Array, ArrayLike, broadcast, checked
-from ..numerics.special import log1mexp, safe_log
+from ..numerics.special import log_sum_exp, safe_log
 from .categorical import normalised, pick
+from .pairs import complete_tails
 from .supports import Interval
 from .univariate import Point, Univariate
 
@@ -60,16 +61,12 @@ class Mixture(Univariate):
         return Interval(lower, upper, self.batch_shape)
 
     def _mix(self, log_values: Array) -> Array:
-        """The log of the weighted sum, with finite derivatives where every term is 0."""
-        terms = jnp.where(self.weights == 0, -jnp.inf, safe_log(self.weights) + log_values)
-        top = jax.lax.stop_gradient(jnp.max(terms, -1))
-        top = jnp.where(jnp.isfinite(top), top, 0.0)
-        return top + safe_log(jnp.sum(jnp.exp(terms - top[..., None]), -1))
+        """The log of the weighted sum."""
+        terms = safe_log(self.weights) + log_values
+        return log_sum_exp(jnp.where(self.weights == 0, -jnp.inf, terms))
 
     def _mix_tails(self, log_cdfs: Array, log_sfs: Array) -> tuple[Array, Array]:
-        lower, upper = self._mix(log_cdfs), self._mix(log_sfs)
-        rest = log1mexp(jnp.minimum(lower, upper))
-        return jnp.where(lower < upper, lower, rest), jnp.where(lower < upper, rest, upper)
+        return complete_tails(self._mix(log_cdfs), self._mix(log_sfs))
 
     def _log_prob(self, x: Array, whole: bool = True) -> Array:
         return self._mix(self.components._log_prob(x[..., None], whole))
@@ -109,8 +106,8 @@ class Mixture(Univariate):
         guess = jnp.sum(self.weights * self._own_coordinate(guesses), -1)
         return guess, jnp.min(jnp.broadcast_to(scales, guesses.shape), -1)
 
-    def _landmarks(self) -> Array:
-        each = self._own_coordinate(self.components._landmarks())
+    def _landmarks(self, tails: Array) -> Array:
+        each = self._own_coordinate(self.components._landmarks(tails))
         return jnp.moveaxis(each, -1, 0).reshape(-1, *self.batch_shape)
 
     def _turns(self) -> Array:
@@ -127,10 +124,16 @@ class Mixture(Univariate):
     def _average(self, values: Array) -> Array:
         return jnp.sum(self.weights * jnp.where(self.weights == 0, 0.0, values), -1)
 
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        return self._pool(*self.components._reciprocal_moments())
+
     def _mean(self) -> Array:
         return self._average(self.components._mean())
 
+    def _pool(self, means: Array, variances: Array) -> tuple[Array, Array]:
+        mean = self._average(means)
+        variance = self._average(variances + (means - mean[..., None]) ** 2)
+        return mean, jnp.where(jnp.isinf(mean), jnp.inf, variance)
+
     def _var(self) -> Array:
-        mean = self._mean()
-        between = (self.components._mean() - mean[..., None]) ** 2
-        return jnp.where(jnp.isinf(mean), jnp.inf, self._average(self.components._var() + between))
+        return self._pool(self.components._mean(), self.components._var())[1]

@@ -31,6 +31,9 @@ class Decreasing(Positive):
     def _mode(self) -> Array:
         return jnp.zeros(self.batch_shape)
 
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        return jnp.full(self.batch_shape, jnp.inf), jnp.full(self.batch_shape, jnp.inf)
+
     def _hpd(self, mass: Array) -> Region:
         upper = self._inner_quantile(mass, 1 - mass)
         return single(0.0, upper, jnp.exp(self._log_density(upper)))
@@ -182,6 +185,10 @@ class LogNormal(Positive):
 
     def _inner_quantile(self, p: Array, q: Array) -> Array:
         return jnp.exp(self._guess(p, q)[0])
+
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        reciprocal = LogNormal(-self.loc, self.scale)
+        return reciprocal._mean(), reciprocal._var()
 
     def _turns(self) -> Array:
         return (self.loc - self.scale**2)[None]

@@ -138,7 +138,12 @@ class StudentT(LocationScale):
 
     def _radius(self, beyond: Array, within: Array) -> Array:
         """The inverse of `_log_beyond`, from the two probabilities."""
-        return jnp.exp(-Beta(self.df / 2, 0.5)._free_quantile(beyond, within) / 2)
+        # Hill's normalising transformation gives a start, except for the heaviest tails.
+        df, z = jnp.maximum(self.df, 1.0) - 0.5, normal_score(beyond / 2, 1 - beyond / 2)
+        exponent = (z * (1 + (z * z + 3) / (48 * df * df))) ** 2 / df
+        usable = (self.df > 2) & (exponent < 4) & (within > 1e-10)
+        start = jax.lax.stop_gradient(jnp.where(usable, -jnp.log(jnp.expm1(exponent)), jnp.nan))
+        return jnp.exp(-Beta(self.df / 2, 0.5)._free_quantile(beyond, within, start) / 2)
 
     def _inner_tails(self, x: Array) -> tuple[Array, Array]:
         r = (x - self.loc) / (self.scale * jnp.sqrt(self.df))

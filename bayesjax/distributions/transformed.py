@@ -54,10 +54,10 @@ class ConstrainedNormal(Univariate):
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         return self.free._inner_quantile(p, q), self.free.scale
 
-    def _free_quantile(self, p: Array, q: Array) -> Array:
+    def _free_quantile(self, p: Array, q: Array, start: Array = None) -> Array:
         return self.free._inner_quantile(p, q)
 
-    def _landmarks(self) -> Array:
+    def _grid(self) -> Array:
         # Every turning point lies within one variance of the centre.
         steps = np.linspace(-1.01, 1.01, 40).reshape(-1, *[1] * len(self.batch_shape))
         return self.free.loc + self.free.scale**2 * steps

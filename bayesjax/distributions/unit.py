@@ -1,13 +1,13 @@
 """Families on a bounded interval."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from ..numerics.incomplete import incomplete_beta
-from ..numerics.inputs import FINITE, POSITIVE, Array, ArrayLike, on_host, require
+from ..numerics.incomplete import Pearson, incomplete_beta
+from ..numerics.inputs import FINITE, MASS, POSITIVE, Array, ArrayLike, checked, on_host, require
 from ..numerics.special import (
     log_beta,
     log_binomial,
@@ -16,6 +16,7 @@ from ..numerics.special import (
     times_log,
     with_logs,
 )
+from .elicit import match_quantiles
 from .supports import Interval
 from .univariate import Point, Symmetric, Univariate, normal_score
 
@@ -78,6 +79,17 @@ class Beta(Univariate):
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self._set(a=(a, POSITIVE), b=(b, POSITIVE))
 
+    @classmethod
+    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> "Beta":
+        """The prior with this mean that is worth `weight` trials."""
+        mean, weight = checked(mean, "mean", MASS), checked(weight, "weight", POSITIVE)
+        return cls(mean * weight, (1 - mean) * weight)
+
+    @staticmethod
+    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> "Beta":
+        """The Beta whose quantiles at `probs` are `lower` and `upper`."""
+        return match_quantiles(_beta_at, MASS, lower, upper, probs)
+
     @property
     def support(self) -> Interval:
         return Interval(0.0, 1.0, self.batch_shape)
@@ -107,8 +119,17 @@ class Beta(Univariate):
 
         return locate
 
-    def _score(self, free: Array) -> Array:
-        return self.a * sigmoid(-free) - self.b * sigmoid(free)
+    def _pearson(self, free: Array) -> Pearson:
+        x, y = sigmoid(free), sigmoid(-free)
+        return Pearson(x, y, (self.a - 1) * y - (self.b - 1) * x, (self.a + self.b - 2) * x * y)
+
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        # 1 / X - 1 is Gamma(b) / Gamma(a).
+        a, b = jnp.where(self.a > 1, self.a, 3.0), self.b
+        variance = b * (a + b - 1) / (a - 1) ** 2 / jnp.where(a > 2, a - 2, 1.0)
+        return jnp.where(self.a > 1, 1 + b / (a - 1), jnp.inf), jnp.where(
+            self.a > 2, variance, jnp.inf
+        )
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         # Cornish-Fisher for the logit, a difference of two log-gamma variables.
@@ -147,3 +168,8 @@ class Beta(Univariate):
         inner = (a > 1) & (b > 1)
         edge = jnp.where((a == 1) & (b == 1), 0.5, a > b)
         return jnp.where(inner, (a - 1) / jnp.where(inner, a + b - 2, 1.0), edge)
+
+
+def _beta_at(logit_mean: Array, log_weight: Array) -> Beta:
+    weight = jnp.exp(log_weight)
+    return Beta(sigmoid(logit_mean) * weight, sigmoid(-logit_mean) * weight)

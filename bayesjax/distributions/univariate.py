@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
+from ..numerics.incomplete import Pearson, series_step
 from ..numerics.inputs import Array
 from ..numerics.loops import select
 from ..numerics.roots import find_root
@@ -73,9 +74,8 @@ class Univariate(Distribution):
         mode = self._mode()
         return (mode if self.is_discrete else self.support.unconstrain(mode))[None]
 
-    def _landmarks(self) -> Array:
-        """Free coordinates, on a new first axis, that resolve the shape of the density."""
-        tails = np.array([1e-9, 1e-5, 1e-3, 0.01, 0.03, 0.07, 0.12, 0.2, 0.3, 0.4])
+    def _landmarks(self, tails: Array) -> Array:
+        """Rough free coordinates, on a new first axis, of the median and these tails on each side."""
         p = np.concatenate([tails, [0.5], 1 - tails[::-1]]).reshape(
             -1, *[1] * len(self.batch_shape)
         )
@@ -83,7 +83,11 @@ class Univariate(Distribution):
 
     def _find_turns(self) -> Array:
         """`_turns` for a family that has no formula for them."""
-        return turning_points(self, jnp.sort(self._landmarks(), 0), 2 * self._pieces + 1)
+        return turning_points(self, jnp.sort(self._grid(), 0), 2 * self._pieces + 1)
+
+    def _grid(self) -> Array:
+        """Free coordinates, on a new first axis, close enough to show every turning point."""
+        return self._landmarks(np.array([1e-9, 1e-5, 1e-3, 0.01, 0.03, 0.07, 0.12, 0.2, 0.3, 0.4]))
 
     def _find_mode(self) -> Array:
         """`_mode` for a family that has no formula for it."""
@@ -92,8 +96,12 @@ class Univariate(Distribution):
         best = jnp.argmax(self._locator()(candidates).log_density, 0, keepdims=True)
         return self._from_free(jnp.take_along_axis(candidates, best, 0)[0])
 
-    def _score(self, free: Array) -> Array:
-        """The slope of the log density of the free coordinate, if a family has it cheaply."""
+    def _reciprocal_moments(self) -> tuple[Array, Array]:
+        """The mean and variance of 1 / X, for a positive X."""
+        raise NotImplementedError(f"The moments of 1 / {type(self).__name__} are not available.")
+
+    def _pearson(self, free: Array) -> Pearson | None:
+        """The density near a point, for the families that `series_step` covers."""
         return None
 
     def _free_range(self) -> tuple[Array, Array]:
@@ -142,29 +150,31 @@ class Univariate(Distribution):
         inner = self._inner_quantile(*select((p == 0) | (q == 0), (0.5, 0.5), (p, q)))
         return jnp.where(p == 0, lower, jnp.where(q == 0, upper, inner))
 
-    def _free_quantile(self, p: Array, q: Array) -> Array:
+    def _free_quantile(self, p: Array, q: Array, start: Array = None) -> Array:
         """Solve for the logarithm of the smaller tail, which is close to linear far out."""
         locate, is_lower, discrete = self._locator(), p < q, self.is_discrete
         sign, target = jnp.where(is_lower, 1.0, -1.0), jnp.log(jnp.where(is_lower, p, q))
         if discrete:  # so that rounding cannot make quantile(cdf(k)) the next count
             target = jnp.where(is_lower, target, jnp.log(q + 1.2e-16)) - sign * 2e-14 * (1 - target)
 
-        def excess(free: Array) -> tuple[Array, Array]:
+        def excess(free: Array) -> tuple[Array, ...]:
             point = locate(free)
             log_tail = jnp.where(is_lower, point.log_cdf, point.log_sf)
             value = sign * (log_tail - target)
             slope = jnp.exp(point.log_density + point.log_slope - log_tail)
-            if (score := self._score(free)) is None:
+            if (pearson := self._pearson(free)) is None:
                 return value, slope
-            halley = slope - value * (score - sign * slope) / 2
-            return value, jnp.clip(halley, slope / 2, slope * 2)
+            step, is_exact = series_step(
+                pearson, sign * jnp.expm1(-sign * value) / slope, -value / slope
+            )
+            return value, jnp.where(is_exact & (step != 0), -value / step, slope), is_exact
 
         guess, scale = lax.stop_gradient(self)._guess(*lax.stop_gradient((p, q)))
+        guess = guess if start is None else jnp.where(jnp.isnan(start), guess, start)
         guess = jnp.broadcast_to(guess, np.broadcast_shapes(p.shape, self.batch_shape))
         if discrete:
             return find_root(excess, guess, -1.0, self.support.bounds[1], whole=True)
-        tolerance = 1e-8 if self._score(guess) is None else 3e-5
-        return find_root(excess, guess, scale=scale, tolerance=tolerance)
+        return find_root(excess, guess, scale=scale)
 
     def _hpd(self, mass: Array) -> Region:
         return highest_density(self, mass)

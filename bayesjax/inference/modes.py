@@ -102,7 +102,7 @@ class Mode(Result):
 
 
 @Compiled
-def _fit(target: Target, start: Array) -> Mode:
+def find_mode(target: Target, start: Array) -> Mode:
     optimum = maximise(target, start)
     found = target.evaluate(optimum.point)
     drifts = zip(found.supports, target.free.split(optimum.drift).values(), strict=True)
@@ -114,7 +114,7 @@ def _fit(target: Target, start: Array) -> Mode:
 
 
 def _estimate(problem: Problem) -> Mode:
-    mode = _fit(problem.target, problem.start)
+    mode = find_mode(problem.target, problem.start)
     check_finite(problem, mode.diagnostics.status)
     return mode._warn()
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, as_numbers, first_offender, is_traced, namespace
-from ..numerics.splitmix import mix
+from ..numerics.inputs import Array, as_numbers, first_offender, is_traced
+from ..numerics.splitmix import hash_each
 
 
 def _is_frame(value: Any) -> bool:
@@ -106,7 +106,4 @@ def fingerprint(observations: Array) -> Array:
     """A 64-bit hash of some numbers that ignores their order and type; 0 for None."""
     if not isinstance(observations, jax.Array | np.ndarray | int | float):
         return np.uint64(0)
-    xp = namespace(observations)
-    values = xp.asarray(observations, np.float64).reshape(-1)
-    bits = xp.where(values == 0, 0.0, jax.lax.stop_gradient(values) if xp is jnp else values)
-    return mix(bits.view(np.uint64) + np.uint64(1)).sum()
+    return hash_each(observations).sum()

@@ -23,6 +23,7 @@ from .special import (
     deviance,
     log1mexp,
     log_factorial_remainder,
+    polynomial,
 )
 
 _DEPTH = 40
@@ -74,7 +75,9 @@ def _log1p_excess(t: Array) -> Array:
 
 def _tails(log_kernel: Array, is_lower: Array, tail: _LowerTail, large_sd: Array) -> Tails:
     # The identity below holds for any length of the stretch, which therefore has no derivative.
-    length = lax.stop_gradient(jnp.where(large_sd > 0, jnp.maximum(_REACH * large_sd - tail.gap, 0), 0))
+    length = lax.stop_gradient(
+        jnp.where(large_sd > 0, jnp.maximum(_REACH * large_sd - tail.gap, 0), 0)
+    )
     x_rate, y_rate, gap = select(length > 0, (tail.x_rate, tail.y_rate, tail.gap), (0.0, 0.0, 0.0))
 
     def kernel_ratio(s: Array) -> Array:
@@ -135,3 +138,35 @@ def incomplete_gamma(a: Array) -> Callable[[Array, Array], Tails]:
         return _tails(log_kernel, is_lower, select(is_lower, lower, upper), large_sd)
 
     return tails
+
+
+class Pearson(NamedTuple):
+    """A beta density near x, as g(t) = (1 + y t)^(a - 1) (1 - x t)^(b - 1). Gamma has x = 0."""
+
+    x: Array
+    y: Array
+    slope: Array  # (a - 1) y - (b - 1) x
+    bend: Array  # (a + b - 2) x y
+
+
+def series_step(near: Pearson, area: Array, guess: Array) -> tuple[Array, Array]:
+    """The change in logit x (or log z) that adds `area` under g, and whether that is exact.
+
+    The power series of g follows from its differential equation. Within about a fifth of a standard
+    deviation it reaches a quantile at once, for far less than a second continued fraction.
+    """
+    x, y, slope, bend = near
+    # In units of the guess, so that the coefficients show the size of their terms.
+    terms = [jnp.ones_like(guess), slope * guess]
+    for k in range(1, 17):
+        recent = (slope - k * (y - x)) * terms[k] + ((k - 1) * x * y - bend) * guess * terms[k - 1]
+        terms.append(recent * guess * (1 / (k + 1)))
+    integral = [term * (1 / (k + 1)) for k, term in enumerate(terms)]
+    wanted = jnp.where(guess == 0, 1.0, area / guess)
+    t = 1 + (wanted - polynomial(integral, 1.0)) / polynomial(terms, 1.0)
+    for _ in range(2):
+        correction = (wanted - t * polynomial(integral, t)) / polynomial(terms, t)
+        t += correction
+    remainder = jnp.abs(terms[-1]) + jnp.abs(terms[-2]) + correction**2
+    is_exact = (remainder < 1e-13) & (jnp.abs(t - 1) < 0.2)
+    return jnp.log1p(t * guess / (1 - x * t * guess)), is_exact

@@ -31,7 +31,7 @@ def _bisect(lower: Array, upper: Array, scale: Array) -> Array:
 
 
 def find_root(
-    function: Callable[[Array], tuple[Array, Array]],
+    function: Callable[[Array], tuple[Array, ...]],
     guess: Array,
     lower: Array = -jnp.inf,
     upper: Array = jnp.inf,
@@ -44,7 +44,8 @@ def find_root(
 
     Args:
         function: Returns f(x) and a positive slope, such that x - f / slope is nearer the root.
-            A slope of NaN asks for bisection, which ends on the side where f >= 0.
+            A slope of NaN asks for bisection, which ends on the side where f >= 0. A third
+            result, if there is one, says where that step is known to be the last.
         scale: A distance over which f changes appreciably.
         tolerance: A Newton step under `tolerance * scale` is the last, so that the error left is
             about its square.
@@ -57,7 +58,7 @@ def find_root(
     guess, lower, upper, scale = lax.stop_gradient(jnp.broadcast_arrays(guess, lower, upper, scale))
 
     def step(search: _Search) -> _Search:
-        value, slope = function(search.x)
+        value, slope, *is_exact = function(search.x)
         lower = jnp.where(value < 0, search.x, search.lower)
         upper = jnp.where(value < 0, search.upper, search.x)
         move = jnp.where((slope > 0) & (slope < jnp.inf), -value / slope, jnp.nan)
@@ -65,6 +66,7 @@ def find_root(
         if whole:
             newton, middle = jnp.clip(jnp.round(newton), lower + 1, upper - 1), jnp.floor(middle)
         arrived = (jnp.abs(move) <= tolerance * scale + 4e-16 * jnp.abs(search.x)) & (not whole)
+        arrived |= is_exact[0] if is_exact else False
         # Newton has to gain on its last step, or the bracket is cut instead.
         allowed = 0.75 * search.last_step + 2 * whole
         gains = (newton > lower) & (newton < upper) & (jnp.abs(move) <= allowed)

@@ -56,6 +56,13 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(near, safe_log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
 
 
+def log_sum_exp(terms: Array) -> Array:
+    """Over the last axis, with finite derivatives even where every term is -inf."""
+    top = jax.lax.stop_gradient(jnp.max(terms, -1))
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    return top + safe_log(jnp.sum(jnp.exp(terms - top[..., None]), -1))
+
+
 @jax.custom_jvp
 def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), from the same exponential as `softplus`."""

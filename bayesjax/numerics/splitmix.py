@@ -11,7 +11,7 @@ import jax
 import jax.extend.random
 import numpy as np
 
-from .inputs import Array
+from .inputs import Array, namespace
 
 _U = np.uint64
 _GOLDEN = _U(0x9E3779B97F4A7C15)
@@ -22,6 +22,15 @@ def mix(z: Array) -> Array:
     z = (z ^ (z >> _U(30))) * _U(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> _U(27))) * _U(0x94D049BB133111EB)
     return z ^ (z >> _U(31))
+
+
+def hash_each(values: Array, seed: Array = _GOLDEN) -> Array:
+    """A 64-bit hash of each number, by its value as a float."""
+    xp = namespace(values, seed)
+    values = xp.asarray(values, np.float64)
+    values = xp.where(values == 0, 0.0, values if xp is np else jax.lax.stop_gradient(values))
+    with np.errstate(over="ignore"):
+        return mix(values.view(_U) + seed)
 
 
 def _words(key: Array, use: int, counter: Array) -> Array:

@@ -26,6 +26,8 @@ FAMILIES = {
     "binomial": (bj.Binomial(40, 0.3), stats.binom(40, 0.3)),
     "poisson": (bj.Poisson(6.5), stats.poisson(6.5)),
     "negbinomial": (bj.NegativeBinomial(3.5, 0.3), stats.nbinom(3.5, 0.3)),
+    "betabinomial": (bj.BetaBinomial(40, 2.5, 4), stats.betabinom(40, 2.5, 4)),
+    "lomax": (bj.Lomax(6.5, 2), stats.lomax(6.5, scale=2)),
     "categorical": (bj.Categorical([0.25, 0.5, 0.25]), stats.binom(2, 0.5)),
 }
 each_family = pytest.mark.parametrize(("ours", "theirs"), FAMILIES.values(), ids=FAMILIES)

@@ -62,7 +62,13 @@ class _Stage(NamedTuple):
 
 
 def _advance(
-    kernel: Kernel, rows: int, fuse: bool, target: Target, stage: _Stage, chain: _Chain, count: Array
+    kernel: Kernel,
+    rows: int,
+    fuse: bool,
+    target: Target,
+    stage: _Stage,
+    chain: _Chain,
+    count: Array,
 ) -> tuple[_Chain, Array]:
     """Make `count` recorded transitions, into the first rows of a buffer."""
     from blackjax.adaptation.step_size import DualAveragingAdaptationState as Tuning
