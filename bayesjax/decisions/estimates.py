@@ -11,14 +11,15 @@ import numpy as np
 from .. import conjugate
 from ..distributions.base import Distribution
 from ..distributions.pairs import for_each_pair
-from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked, is_traced
+from ..inference.result import show
+from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
 from ..numerics.program import Program, trace
 from ..numerics.roots import find_root
 from .expectation import as_atoms, expect, scalar
 
 
 class LinearLoss(eqx.Module):
-    """A loss of `under` for each unit that the estimate is too low, and `over` if it is too high."""
+    """A loss of `under` for each unit that an estimate is too low, and `over` if too high."""
 
     under: Array
     over: Array
@@ -40,8 +41,7 @@ class Decision(eqx.Module):
         return iter((self.estimate, self.expected_loss))
 
     def __repr__(self) -> str:
-        digits = "" if is_traced(self) or np.ndim(self.estimate) else ".6g"
-        return f"Decision(estimate={self.estimate:{digits}}, expected_loss={self.expected_loss:{digits}})"
+        return show(self, estimate=self.estimate, expected_loss=self.expected_loss)
 
 
 @jax.jit

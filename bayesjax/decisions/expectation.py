@@ -68,8 +68,8 @@ def expect(law: Any, function: Callable[[Any, Array], Array], args: Any, kink: A
     if isinstance(law, Draws):
         return law._average(function(args, law.values))
 
-    def parts(both: tuple[Any, Any], free: Array) -> Array:
-        law, args = both
+    def parts(given: tuple[Any, Any, Array], free: Array) -> Array:
+        law, args, kink = given
         point = law._locator()(free)
         log_weight = point.log_density + point.log_slope
         # Far out, a function may overflow where there is no mass for it to weigh.
@@ -80,7 +80,7 @@ def expect(law: Any, function: Callable[[Any, Array], Array], args: Any, kink: A
         return jnp.where(matters, log_weight + safe_log(jnp.where(signed < 0, 0, signed)), -jnp.inf)
 
     breaks = jnp.append(law._landmarks(OUTLINE), law.support.unconstrain(kink))
-    gain, loss = jnp.exp(log_integral(parts, (law, args), breaks))
+    gain, loss = jnp.exp(log_integral(parts, (law, args, kink), breaks))
 
     # The integral diverges if, per order of magnitude, the integrand does not fall far out.
     is_line = law.support.lower is None and law.support.upper is None
@@ -88,7 +88,7 @@ def expect(law: Any, function: Callable[[Any, Array], Array], args: Any, kink: A
     far = np.sign(logs) * np.exp(np.abs(logs)) if is_line else logs
     centre, scale = law._guess(jnp.array(0.5), jnp.array(0.5))
     far = jax.lax.stop_gradient(centre + (scale if is_line else 1.0) * far.ravel())
-    heights = parts(jax.lax.stop_gradient((law, args)), far).reshape(2, 2, 2)
+    heights = parts(jax.lax.stop_gradient((law, args, kink)), far).reshape(2, 2, 2)
     heights += np.abs(logs) * is_line
     endless = ((heights[..., 1] > -jnp.inf) & (heights[..., 1] > heights[..., 0] - 1e-6)).any(1)
     return jnp.where(endless[0], jnp.inf, gain) - jnp.where(endless[1], jnp.inf, loss)

@@ -10,6 +10,7 @@ import numpy as np
 from ..conjugate import Update
 from ..distributions.draws import Draws
 from ..distributions.transformed import ConstrainedNormal
+from ..inference.result import show
 from ..models.model import Flat
 from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, is_traced, on_host, require
 from ..numerics.loops import select
@@ -20,12 +21,6 @@ _IMPROPER = (
     "A Bayes factor needs proper priors: an improper one has an arbitrary constant, which the "
     "answer would inherit. Choose a proper prior on the scale of the effect that you expect."
 )
-
-
-def _show(result: Any, **fields: Array) -> str:
-    digits = "" if is_traced(result) or np.ndim(next(iter(fields.values()))) else ".6g"
-    shown = ", ".join(f"{name}={value:{digits}}" for name, value in fields.items())
-    return f"{type(result).__name__}({shown})"
 
 
 class HypothesisTest(eqx.Module):
@@ -60,7 +55,7 @@ class HypothesisTest(eqx.Module):
         return jax.nn.sigmoid(self.log_posterior_odds)
 
     def __repr__(self) -> str:
-        return _show(self, log_bayes_factor=self.log_bayes_factor, prob_null=self.prob_null)
+        return show(self, log_bayes_factor=self.log_bayes_factor, prob_null=self.prob_null)
 
 
 @jax.jit
@@ -136,7 +131,7 @@ class BayesFactor(eqx.Module):
         return jnp.exp(self.log)
 
     def __repr__(self) -> str:
-        return _show(self, log=self.log, error=self.error)
+        return show(self, log=self.log, error=self.error)
 
 
 def bayes_factor(a: Any, b: Any) -> BayesFactor:

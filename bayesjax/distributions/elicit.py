@@ -18,7 +18,7 @@ def match_quantiles(
     upper: ArrayLike,
     probs: tuple[ArrayLike, ArrayLike],
 ) -> Any:
-    """`build(location, log_weight)` moves up with its first argument and narrows with its second."""
+    """`build(location, log_weight)` moves up with the first and narrows with the second."""
     lower, upper, first, second = broadcast(
         lower=checked(lower, "lower", domain),
         upper=checked(upper, "upper", domain),

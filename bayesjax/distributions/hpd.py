@@ -25,7 +25,7 @@ def _with_slope(function: Callable[[Array], Array], x: Array) -> tuple[Array, Ar
 
 def turning_points(family: Any, grid: Array, count: int) -> Array:
     """The first `count` peaks and valleys that a sorted grid shows, padded with the upper end."""
-    locate, (lowest, highest) = family._locator(), family._free_range()
+    locate, (lowest, highest) = jax.jit(family._locator()), family._free_range()
     discrete = family.is_discrete
     grid = lax.stop_gradient(jnp.clip(jnp.round(grid) if discrete else grid, lowest, highest))
 
@@ -56,7 +56,7 @@ def highest_density(family: Any, mass: Array) -> Region:
     """The region {x: density(x) >= level} with the given mass, or for counts at least that mass."""
     shape = np.broadcast_shapes(mass.shape, family.batch_shape)
     family = family._broadcast(shape)
-    fixed, locate = lax.stop_gradient(family), family._locator()
+    fixed, locate = lax.stop_gradient(family), jax.jit(family._locator())
     unit = int(family.is_discrete)
     lowest, highest = (jnp.broadcast_to(end, (1, *shape)) for end in fixed._free_range())
     edges = jnp.concatenate([lowest, jnp.clip(fixed._turns(), lowest, highest), highest + unit])
@@ -88,6 +88,7 @@ def highest_density(family: Any, mass: Array) -> Region:
     scale = jnp.broadcast_to(scale, guesses.shape)[0]
     guess = jnp.where(rises, guesses[0], guesses[1])
 
+    @jax.jit
     def cross(level: Array) -> tuple[Array, Array]:
         """Where each segment meets the level, and whether it does."""
         crosses = (low < level) & (level <= high)
@@ -102,7 +103,7 @@ def highest_density(family: Any, mass: Array) -> Region:
         root = find_root(excess, guess, *bracket, scale=scale, whole=bool(unit))
         return jnp.where(crosses, root, guess), crosses
 
-    def spare_mass(depth: Array) -> tuple[Array, Array]:
+    def spare_mass(depth: Array) -> tuple[Array, ...]:
         """Rises with `depth`, minus the log level, as less mass is left outside."""
         root, crosses = cross(-depth)
         cut = jnp.where(crosses, tails(root), jnp.where(-depth <= low, foot_tails, top_tails))
@@ -113,13 +114,14 @@ def highest_density(family: Any, mass: Array) -> Region:
             return value + 1e-14, jnp.nan
         point, slope = locate(root), _with_slope(log_density, root)[1]
         rates = jnp.exp(point.log_density + point.log_slope) / jnp.abs(slope)
-        return value, jnp.sum(jnp.where(crosses, rates, 0.0), 0) / outside
+        # Judged by the mass, since the level hardly moves where the density is nearly flat.
+        is_last = (jnp.abs(value) < 1e-6 * mass) | is_flat
+        return value, jnp.sum(jnp.where(crosses, rates, 0.0), 0) / outside, is_last
 
     heights = fixed._locator()(jnp.clip(guesses, lowest, highest)).log_density
-    relief = jnp.minimum(jnp.max(high, 0) - jnp.min(low, 0), 1.0)
-    is_flat, precision = relief < 1e-11, jnp.maximum(relief * lax.stop_gradient(mass) ** 2, 1e-11)
+    is_flat = jnp.max(high, 0) - jnp.min(low, 0) < 1e-11
     depth = find_root(
-        spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), scale=precision, tolerance=1e-6
+        spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), tolerance=0
     )
 
     root, crosses = cross(-depth)

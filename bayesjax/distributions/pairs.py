@@ -64,7 +64,8 @@ def log_order(first: Univariate, second: Univariate) -> tuple[Array, Array]:
         return here.log_density + here.log_slope + jnp.stack([other.log_cdf, other.log_sf])
 
     def one(*laws: Univariate) -> tuple[Array, Array]:
-        return complete_tails(*log_integral(integrand, laws, outline(*laws)))
+        logs = log_integral(integrand, laws, outline(*laws))
+        return complete_tails(*(logs - jnp.logaddexp(*logs)))
 
     return for_each_pair(one, first, second)
 
@@ -135,14 +136,18 @@ class Combination(Univariate):
             p, q = jax.scipy.special.ndtr(z / 2**0.5), jax.scipy.special.ndtr(-z / 2**0.5)
             first = self.first._from_free(self.first._guess(p, q)[0])
             second = self.second._from_free(self.second._guess(q, p)[0])
-            return jnp.clip(
-                self.support.unconstrain(self._combine(first, second)), *self._free_range()
-            )
+            free = self.support.unconstrain(self._combine(first, second))
+            return jnp.nan_to_num(free, nan=jnp.nan, posinf=700.0, neginf=-700.0)
 
         z = jnp.broadcast_to(normal_score(p, q), np.broadcast_shapes(p.shape, self.batch_shape))
         guess, above, below = rough(jnp.stack([z, jnp.full_like(z, 0.3), jnp.full_like(z, -0.3)]))
         is_line = self.support.lower is None and self.support.upper is None
         return guess, above - below if is_line else jnp.minimum(above - below, 1.0)
+
+    def _free_range(self) -> tuple[Array, Array]:
+        # Quadrature cannot resolve the density at an infinite distance.
+        lowest, _, highest = self._landmarks(np.array([1e-16]))
+        return lowest, highest
 
     def _turns(self) -> Array:
         return self._find_turns()

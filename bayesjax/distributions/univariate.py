@@ -75,7 +75,7 @@ class Univariate(Distribution):
         return (mode if self.is_discrete else self.support.unconstrain(mode))[None]
 
     def _landmarks(self, tails: Array) -> Array:
-        """Rough free coordinates, on a new first axis, of the median and these tails on each side."""
+        """Rough free coordinates, on a new first axis, of the median and these tails."""
         p = np.concatenate([tails, [0.5], 1 - tails[::-1]]).reshape(
             -1, *[1] * len(self.batch_shape)
         )
@@ -155,7 +155,8 @@ class Univariate(Distribution):
         locate, is_lower, discrete = self._locator(), p < q, self.is_discrete
         sign, target = jnp.where(is_lower, 1.0, -1.0), jnp.log(jnp.where(is_lower, p, q))
         if discrete:  # so that rounding cannot make quantile(cdf(k)) the next count
-            target = jnp.where(is_lower, target, jnp.log(q + 1.2e-16)) - sign * 2e-14 * (1 - target)
+            noise = (2e-14 + 1e-15 * jnp.minimum(self._sd(), 1e6)) * (1 - target)
+            target = jnp.where(is_lower, target, jnp.log(q + 1.2e-16)) - sign * noise
 
         def excess(free: Array) -> tuple[Array, ...]:
             point = locate(free)

@@ -58,6 +58,13 @@ class Result(eqx.Module):
         return "ok" if self.ok else "NOT ok"
 
 
+def show(result: Any, **fields: Array) -> str:
+    """A short repr: six digits for single numbers, and arrays as they print."""
+    digits = "" if is_traced(result) or np.ndim(next(iter(fields.values()))) else ".6g"
+    shown = ", ".join(f"{name}={value:{digits}}" for name, value in fields.items())
+    return f"{type(result).__name__}({shown})"
+
+
 class Estimate(eqx.Module):
     """A number with its standard error. Unpacks as `value, error`, and converts with `float`."""
 
@@ -72,5 +79,5 @@ class Estimate(eqx.Module):
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.value):
-            return f"Estimate(value={self.value}, error={self.error})"
+            return show(self, value=self.value, error=self.error)
         return f"{self.value:.4g} ± {self.error:.2g}"

@@ -18,8 +18,8 @@ from .special import log_sum_exp
 Integrand = Callable[[Any, Array], Array]
 
 _SPLITS = 90
-# These bound the gap between two rules. The error of the finer one is about its square.
-_TOLERANCE, _FAILURE = 1e-8, 1e-5
+# These bound the gap between two rules. For a smooth integrand the finer one is far better.
+_TOLERANCE, _FAILURE = 1e-9, 1e-5
 _FAR = np.array([-230.0, -60, -16, -5, 5, 16, 60, 230])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -55,6 +56,7 @@ def find_root(
         The root, differentiable to any order in whatever `function` closes over. It is NaN where
         f is, and where the search has not ended after a fixed number of steps.
     """
+    function = jax.jit(function)  # traced once, though `custom_root` asks for it again
     guess, lower, upper, scale = lax.stop_gradient(jnp.broadcast_arrays(guess, lower, upper, scale))
 
     def step(search: _Search) -> _Search:
@@ -66,7 +68,9 @@ def find_root(
         if whole:
             newton, middle = jnp.clip(jnp.round(newton), lower + 1, upper - 1), jnp.floor(middle)
         arrived = (jnp.abs(move) <= tolerance * scale + 4e-16 * jnp.abs(search.x)) & (not whole)
-        arrived |= is_exact[0] if is_exact else False
+        # Far from the root, rounding can inflate the slope and fake a small step.
+        arrived &= jnp.abs(value) < 0.01
+        arrived |= is_exact[0] & ~jnp.isnan(move) if is_exact else False
         # Newton has to gain on its last step, or the bracket is cut instead.
         allowed = 0.75 * search.last_step + 2 * whole
         gains = (newton > lower) & (newton < upper) & (jnp.abs(move) <= allowed)
