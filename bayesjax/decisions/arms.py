@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..distributions.base import Distribution
+from ..distributions.base import Distribution, elementwise
 from ..distributions.draws import Draws
 from ..distributions.pairs import for_each_pair, locate_in, log_order, outline
 from ..numerics.inputs import Array, broadcast
 from ..numerics.quadrature import log_integral
 from .expectation import as_atoms, expect, scalar
+
+_PAIRS = 32
 
 
 def _arms(**arms: Any) -> list[Any]:
@@ -44,7 +46,7 @@ def prob_greater(b: Distribution, a: Distribution) -> Array:
     >>> print(f"{bj.prob_greater(bj.Beta(2, 1), bj.Beta(1, 1)):.10f}")
     0.6666666667
     """
-    return _prob_greater(*_arms(b=b, a=a))
+    return elementwise(_prob_greater, _PAIRS, *_arms(b=b, a=a))
 
 
 @jax.jit
@@ -74,4 +76,4 @@ def _expected_loss(a: Any, b: Any) -> Array:
 
 def expected_loss(a: Distribution, b: Distribution) -> Array:
     """E[max(B - A, 0)]: what choosing arm A over an independent arm B is expected to forgo."""
-    return _expected_loss(*_arms(a=a, b=b))
+    return elementwise(_expected_loss, _PAIRS, *_arms(a=a, b=b))

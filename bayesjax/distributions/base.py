@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -26,6 +27,7 @@ from ..numerics.inputs import (
     namespace,
     require_float64,
 )
+from ..numerics.loops import in_blocks, on_cpu, transforming
 from .region import Region, single
 from .supports import Support
 
@@ -41,6 +43,8 @@ class Distribution(eqx.Module):
     """
 
     event_ndim: ClassVar[int] = 0
+    # How many elements of a large batch a CPU takes at once, or 0 for all.
+    _block: ClassVar[int] = 0
 
     def _checked(self, **parameters: tuple[ArrayLike, Domain]) -> list[Array]:
         """The parameters, checked and in one shape, so that `vmap` can add an axis to each."""
@@ -177,7 +181,10 @@ class Distribution(eqx.Module):
 
     def _call(self, method: str, *args: Array, **options: Any) -> Any:
         require_float64()
-        return _compiled(method, tuple(options.items()), self, *args)
+        function = functools.partial(_compiled, method, tuple(options.items()))
+        if self._block and args and method not in ("_sample", "_log_prob"):
+            return elementwise(function, self._block, self, *args)
+        return function(self, *args)
 
     def _broadcast(self, batch: tuple[int, ...]) -> Self:
         """The same distribution with a larger batch shape."""
@@ -232,6 +239,19 @@ class Distribution(eqx.Module):
         mass = jnp.broadcast_to(mass, np.broadcast_shapes(mass.shape, self.draw_shape))
         tails = jnp.stack([(1 - mass) / 2, (1 + mass) / 2])
         return single(*self._quantile(tails, tails[::-1]))
+
+
+def elementwise(function: Callable[..., Any], block: int, *args: Any) -> Any:
+    """Call a compiled function of distributions and arrays, in blocks if their batch is large."""
+    shapes = [x.batch_shape if isinstance(x, Distribution) else x.shape for x in args]
+    shape = np.broadcast_shapes(*shapes)
+    if math.prod(shape) < 2 * block or not on_cpu() or transforming(args):
+        return function(*args)
+    full = [
+        x._broadcast(shape) if isinstance(x, Distribution) else np.broadcast_to(x, shape)
+        for x in args
+    ]
+    return in_blocks(function, shape, block, *full)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -120,9 +120,7 @@ def highest_density(family: Any, mass: Array) -> Region:
 
     heights = fixed._locator()(jnp.clip(guesses, lowest, highest)).log_density
     is_flat = jnp.max(high, 0) - jnp.min(low, 0) < 1e-11
-    depth = find_root(
-        spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), tolerance=0
-    )
+    depth = find_root(spare_mass, -jnp.mean(heights, 0), -jnp.max(high, 0), tolerance=0)
 
     root, crosses = cross(-depth)
     cut = jnp.where(crosses, root, jnp.where(-depth <= low, foot, top))

@@ -17,7 +17,7 @@ from .program import equations
 
 # What the single-kernel emitter can do. Scatters, sorts and LAPACK calls need the runtime.
 _FUSIBLE = frozenset(
-    """abs add add_any and atan atan2 broadcast_in_dim ceil clamp concatenate cond
+    """abs bitcast_convert_type shift_left shift_right_arithmetic add add_any and atan atan2 broadcast_in_dim ceil clamp concatenate cond
     convert_element_type copy cos cumsum custom_jvp_call digamma div dot_general dynamic_slice
     dynamic_update_slice eq erf erfc exp expm1 floor gather ge gt integer_pow iota is_finite jit le
     lgamma log log1p logistic lt max min mul ne neg not or pad pow reduce_and reduce_max reduce_min

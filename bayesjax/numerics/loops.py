@@ -1,11 +1,15 @@
 """Loops that run in Python on concrete values and in XLA under a transformation, and batching."""
 
+import concurrent.futures
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .inputs import Array, is_traced
@@ -91,3 +95,24 @@ def vmap_in_batches(function: Callable[..., Any], size: int) -> Callable[..., An
         return result, jax.tree.map(lambda _: True, result)
 
     return functools.wraps(function)(wrapped)
+
+
+def in_blocks(function: Callable[..., Any], shape: tuple[int, ...], size: int, *args: Any) -> Any:
+    """Apply a compiled elementwise function to concrete pytrees whose leaves begin with `shape`.
+
+    Blocks of `size` stay in the cache, run on every core, stop iterating as soon as they are done,
+    and share one compilation whatever the `shape`.
+    """
+    count = math.prod(shape)
+    flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(shape) :]), args)
+
+    def run(start: int) -> Any:
+        first = min(start, count - size)
+        result = function(*jax.tree.map(lambda x: x[first : first + size], flat))
+        return jax.tree.map(lambda x: np.asarray(x)[start - first :], result)
+
+    blocks = [run(0)]  # compiles, before the threads need it
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        blocks += pool.map(run, range(size, count, size))
+    whole = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+    return jax.device_put(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), whole))

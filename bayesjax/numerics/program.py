@@ -23,6 +23,7 @@ _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 # Free inside a fused loop, and a waste of memory traffic if stored.
 _VIEWS = ("broadcast_in_dim", "iota", "reshape", "squeeze")
+_COSTLY = ("lgamma", "custom_jvp_call")
 _digests: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 
@@ -225,7 +226,7 @@ class Program(eqx.Module):
                 run(step, known)
             # Each stored value costs a kernel to compile, which simple arithmetic does not repay.
             is_small = all(math.prod(slot.aval.shape) < 32 for slot in inputs + outputs)
-            if not is_small or eqn.primitive.name == "lgamma" or costly.intersection(inputs):
+            if not is_small or eqn.primitive.name in _COSTLY or costly.intersection(inputs):
                 costly.update(outputs)
             if varies or outputs[0] not in costly or eqn.primitive.name in _VIEWS:
                 repeated.append(step)

@@ -91,7 +91,11 @@ def test_shape_derivatives():
 
 def test_two_derivatives_of_a_quantile():
     def exact(a):
-        return mpmath.findroot(lambda x: mpmath.gammainc(a, 0, x, regularized=True) - 0.3, (0.3 * a, a), solver="anderson")
+        return mpmath.findroot(
+            lambda x: mpmath.gammainc(a, 0, x, regularized=True) - 0.3,
+            (0.3 * a, a),
+            solver="anderson",
+        )
 
     shapes = jnp.array([1.0, 75.0])
     first = jax.grad(lambda a: bj.Gamma(a).quantile(0.3))

@@ -141,3 +141,9 @@ def test_batches_index_pickle_and_commute_with_vmap():
 def test_one_bad_element_spoils_no_other():
     medians = jax.vmap(lambda a: bj.Beta(a, a).median())(jnp.array([2.0, -1.0, 7.0]))
     np.testing.assert_allclose(medians, [0.5, np.nan, 0.5], rtol=1e-12)
+
+
+def test_a_large_batch_in_blocks_equals_scipy():
+    a = np.geomspace(0.5, 1e5, 6001)[:, None]
+    found = bj.Gamma(a, 2).quantile([0.01, 0.5, 0.9])
+    np.testing.assert_allclose(found, stats.gamma(a, scale=0.5).ppf([0.01, 0.5, 0.9]), rtol=1e-11)
