@@ -144,13 +144,15 @@ def _update(
             step = Step(posterior, log_sum_exp(joint), prior_size, each.data_size[..., 0])
         else:
             step = rule(law, *statistics)
+        mark: Array
         if raw is None:
             # Chained, so that the hash tells which statistic has which value.
             mark = functools.reduce(lambda h, x: hash_each(x, h), statistics[:hashed], np.uint64(2))
             if getattr(law, "event_ndim", 0):
                 mark = hash_each(jnp.arange(mark.shape[-1]), mark).sum(-1)
         else:
-            mark, step = hash_each(raw[0]).sum(-1), step._replace(log_evidence=step[1] + raw[1])
+            mark = hash_each(raw[0]).sum(-1)
+            step = step._replace(log_evidence=step.log_evidence + raw[1])
         return finish(kind, step, not isinstance(law, Flat), mark, before, *more)
 
 

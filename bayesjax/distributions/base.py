@@ -193,7 +193,7 @@ class Distribution(eqx.Module):
 
     def _is_undefined(self) -> Array:
         """Which batch elements have a NaN parameter."""
-        axes, flags = len(self.batch_shape), False
+        axes, flags = len(self.batch_shape), jnp.array(False)
         for leaf in jax.tree.leaves(self):
             flags |= jnp.isnan(leaf).any(tuple(range(axes, leaf.ndim)))
         return flags

@@ -50,7 +50,7 @@ class Categorical(Count):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, self.logits.shape[-1] - 1.0, self.batch_shape)
+        return Interval(0.0, self.logits.shape[-1] - 1.0, shape=self.batch_shape)
 
     def _labels(self) -> Array:
         return jnp.arange(self.logits.shape[-1], dtype=float)

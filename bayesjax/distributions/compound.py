@@ -29,7 +29,7 @@ class BetaBinomial(Count):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, self.trials, self.batch_shape)
+        return Interval(0.0, self.trials, shape=self.batch_shape)
 
     def _log_density(self, x: Array) -> Array:
         # Likelihood × prior / posterior at any one chance. Near the posterior mean, each of the

@@ -37,7 +37,7 @@ class Count(Univariate):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, None, self.batch_shape)
+        return Interval(0.0, None, shape=self.batch_shape)
 
 
 def one_of(family: str, probs: ArrayLike, logits: ArrayLike) -> dict[str, tuple[ArrayLike, Domain]]:
@@ -77,7 +77,7 @@ class Bernoulli(Trials):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, 1.0, self.batch_shape)
+        return Interval(0.0, 1.0, shape=self.batch_shape)
 
     def _log_prob(self, x: Array, whole: bool = True) -> Array:
         if self._logits is None or not whole:
@@ -124,7 +124,7 @@ class Binomial(Trials):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, self.trials, self.batch_shape)
+        return Interval(0.0, self.trials, shape=self.batch_shape)
 
     def _log_density(self, x: Array) -> Array:
         return log_binomial(x, self.trials - x, *self._chance())

@@ -66,7 +66,7 @@ class Draws(Distribution):
 
     @property
     def support(self) -> Interval:
-        return Interval(self.values.min(-1), self.values.max(-1), self.batch_shape)
+        return Interval(self.values.min(-1), self.values.max(-1), shape=self.batch_shape)
 
     def __repr__(self) -> str:
         batch = f" of shape {self.batch_shape}" if self.batch_shape else ""

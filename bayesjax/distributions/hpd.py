@@ -144,7 +144,7 @@ def highest_density(family: Any, mass: Array) -> Region:
     bottom, summit = select(is_flat, (bottom, summit), (0.0, 1.0))
     trim = (summit - bottom + unit) * (1 - mass) / 2
     trim = jnp.floor(trim) if unit else trim
-    central = jnp.full_like(pieces, jnp.nan).at[..., 0, :]
-    central = central.set(jnp.stack([bottom + trim, summit - trim], -1))
+    central = jnp.full_like(pieces, jnp.nan)
+    central = central.at[..., 0, :].set(jnp.stack([bottom + trim, summit - trim], -1))
     level = jnp.exp(jnp.where(is_flat, high[0], -depth))
     return Region(jnp.where(is_flat[..., None, None], central, pieces), level)

@@ -58,7 +58,7 @@ class Mixture(Univariate):
         inner = self.components.support
         lower = inner.lower.min(-1) if np.ndim(inner.lower) else inner.lower
         upper = inner.upper.max(-1) if np.ndim(inner.upper) else inner.upper
-        return Interval(lower, upper, self.batch_shape)
+        return Interval(lower, upper, shape=self.batch_shape)
 
     def _mix(self, log_values: Array) -> Array:
         """The log of the weighted sum."""

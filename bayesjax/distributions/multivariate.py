@@ -112,7 +112,7 @@ class MultivariateNormal(Multivariate):
 
     @property
     def support(self) -> Support:
-        return Interval(None, None, self.draw_shape)
+        return Interval(None, None, shape=self.draw_shape)
 
     def covariance(self) -> Array:
         return self.cholesky @ self.cholesky.mT
@@ -148,7 +148,7 @@ class Dirichlet(Multivariate):
 
     @property
     def support(self) -> Support:
-        return Simplex(self.draw_shape)
+        return Simplex(shape=self.draw_shape)
 
     def marginals(self) -> Beta:
         a, xp = on_host(self.concentration), namespace(self)
@@ -198,7 +198,9 @@ class Ordered(Multivariate):
 
     @property
     def support(self) -> Support:
-        return Increasing(Interval(self.base.support.lower, self.base.support.upper, (self.size,)))
+        return Increasing(
+            Interval(self.base.support.lower, self.base.support.upper, shape=(self.size,))
+        )
 
     def marginals(self) -> Distribution:
         raise NotImplementedError("Ordered has no marginals in closed form: use Draws(d.sample()).")

@@ -170,7 +170,7 @@ class Difference(Combination):
         a, b = self.first.support, self.second.support
         lower = None if a.lower is None or b.upper is None else a.lower - b.upper
         upper = None if a.upper is None or b.lower is None else a.upper - b.lower
-        return Interval(lower, upper, self.batch_shape)
+        return Interval(lower, upper, shape=self.batch_shape)
 
     @staticmethod
     def _combine(first: Array, second: Array) -> Array:
@@ -203,7 +203,7 @@ class Ratio(Combination):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, None, self.batch_shape)
+        return Interval(0.0, None, shape=self.batch_shape)
 
     @staticmethod
     def _combine(first: Array, second: Array) -> Array:

@@ -22,7 +22,7 @@ from .univariate import Point, Univariate, normal_score
 class Positive(Univariate):
     @property
     def support(self) -> Interval:
-        return Interval(0.0, None, self.batch_shape)
+        return Interval(0.0, None, shape=self.batch_shape)
 
 
 class Decreasing(Positive):

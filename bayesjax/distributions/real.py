@@ -21,7 +21,7 @@ class LocationScale(Symmetric):
 
     @property
     def support(self) -> Interval:
-        return Interval(None, None, self.batch_shape)
+        return Interval(None, None, shape=self.batch_shape)
 
     def _mode(self) -> Array:
         return self.loc

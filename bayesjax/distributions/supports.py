@@ -26,7 +26,7 @@ from ..numerics.special import safe_log, sigmoid, softplus
 class Support(eqx.Module):
     """A set of arrays of one `shape`. Its maps accept leading batch axes."""
 
-    shape: eqx.AbstractVar[tuple[int, ...]]
+    shape: tuple[int, ...] = eqx.field(static=True, kw_only=True)
 
     @property
     def free_shape(self) -> tuple[int, ...]:
@@ -59,7 +59,6 @@ class Interval(Support):
 
     lower: Array
     upper: Array
-    shape: tuple[int, ...] = eqx.field(static=True)
 
     @property
     def bounds(self) -> tuple[Array, Array]:
@@ -96,8 +95,6 @@ class Interval(Support):
 class Simplex(Support):
     """Positive entries that sum to 1 along the last axis, by their log ratios to the last."""
 
-    shape: tuple[int, ...] = eqx.field(static=True)
-
     @property
     def free_shape(self) -> tuple[int, ...]:
         return *self.shape[:-1], self.shape[-1] - 1
@@ -122,9 +119,8 @@ class Increasing(Support):
 
     within: Interval
 
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.within.shape
+    def __init__(self, within: Interval) -> None:
+        self.within, self.shape = within, within.shape
 
     def _is_gap(self, like: Array) -> Array:
         return np.broadcast_to(np.arange(self.shape[-1]) > 0, like.shape)
@@ -161,7 +157,7 @@ def _vector_shape(sizes: tuple[Any, ...], shape: Any, name: str) -> tuple[int, .
 
 def real(*sizes: Any, shape: Any = ()) -> Interval:
     """Any real numbers: `real()` is a scalar, `real(3)` a vector, `real(2, 3)` a matrix."""
-    return Interval(None, None, _shape(sizes, shape))
+    return Interval(None, None, shape=_shape(sizes, shape))
 
 
 def positive(*sizes: Any, shape: Any = ()) -> Interval:
@@ -185,12 +181,12 @@ def bounded(lower: ArrayLike, upper: ArrayLike, *sizes: Any, shape: Any = ()) ->
     lower, upper = bounds.get("lower"), bounds.get("upper")
     if lower is not None and upper is not None:
         upper = require(on_host(lower) < on_host(upper), upper, "upper must be above lower")
-    return Interval(lower, upper, bounds["shape"].shape)
+    return Interval(lower, upper, shape=bounds["shape"].shape)
 
 
 def simplex(*sizes: Any, shape: Any = ()) -> Simplex:
     """Probabilities that sum to 1 along the last axis."""
-    return Simplex(_vector_shape(sizes, shape, "simplex"))
+    return Simplex(shape=_vector_shape(sizes, shape, "simplex"))
 
 
 def ordered(*sizes: Any, shape: Any = (), lower: Any = None, upper: Any = None) -> Increasing:

@@ -33,7 +33,7 @@ class ConstrainedNormal(Univariate):
 
     @property
     def support(self) -> Interval:
-        return Interval(self.lower, self.upper, self.batch_shape)
+        return Interval(self.lower, self.upper, shape=self.batch_shape)
 
     def _locator(self) -> Callable[[Array], Point]:
         def locate(free: Array) -> Point:

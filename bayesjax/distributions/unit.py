@@ -43,7 +43,7 @@ class Uniform(Symmetric):
 
     @property
     def support(self) -> Interval:
-        return Interval(self.lower, self.upper, self.batch_shape)
+        return Interval(self.lower, self.upper, shape=self.batch_shape)
 
     def _log_density(self, x: Array) -> Array:
         return 0 * x - log(self.upper - self.lower)
@@ -94,7 +94,7 @@ class Beta(Univariate):
 
     @property
     def support(self) -> Interval:
-        return Interval(0.0, 1.0, self.batch_shape)
+        return Interval(0.0, 1.0, shape=self.batch_shape)
 
     def _log_density(self, x: Array) -> Array:
         a, b, (x, y, log_x, log_y) = self.a, self.b, with_logs(x)

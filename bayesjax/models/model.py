@@ -30,20 +30,25 @@ class Flat(eqx.Module):
 
     @property
     def is_proper(self) -> bool:
-        box = getattr(self.support, "within", self.support)
+        box: Any = getattr(self.support, "within", self.support)
         return isinstance(box, Simplex) or not (box.lower is None or box.upper is None)
 
     def log_prob(self, value: Array) -> Array:
         """Minus the log volume of the support if that is finite, and else 0."""
         if not self.is_proper:
             return jnp.zeros(())
-        box = getattr(self.support, "within", self.support)
+        box: Any = getattr(self.support, "within", self.support)
         rows, length = np.prod(box.shape[:-1]), float(box.shape[-1] if box.shape else 1)
         if isinstance(box, Simplex):
             return rows * jax.lax.lgamma(length)
         log_volume = jnp.sum(jnp.broadcast_to(jnp.log(box.upper - box.lower), box.shape))
         orderings = 0.0 if isinstance(self.support, Interval) else jax.lax.lgamma(length + 1)
         return rows * orderings - log_volume
+
+
+def support_of(entry: Any) -> Support:
+    """The support of a prior, or the support itself."""
+    return getattr(entry, "support", entry)
 
 
 class _Later(eqx.Module):
@@ -108,7 +113,7 @@ class AbstractModel(eqx.Module):
         for name, entry in zip(self.names, self.entries, strict=True):
             if isinstance(entry, _Later):
                 entry = self._check_entry(name, _call(entry.function, params, data, self.names))
-            params[name] = choose(name, getattr(entry, "support", entry))
+            params[name] = choose(name, support_of(entry))
             entries.append(entry)
         return params, entries
 

@@ -23,7 +23,7 @@ from ..numerics.inputs import (
 )
 from ..numerics.program import Program, trace
 from .data import Data, fingerprint
-from .model import AbstractModel, Params
+from .model import AbstractModel, Params, support_of
 
 
 class Layout(NamedTuple):
@@ -81,9 +81,9 @@ class Target(eqx.Module):
     free: Layout = eqx.field(static=True)  # of their unconstrained coordinates
     jacobian: bool = eqx.field(static=True)  # whether this is the density of those coordinates
 
-    def prepare(self) -> Callable[[Array], Array]:
+    def prepare(self, **overrides: Callable[..., Any]) -> Callable[[Array], Array]:
         """The log density as a function. Call this outside loops, and its result inside."""
-        evaluate = self.program.prepare()
+        evaluate = self.program.prepare(**overrides)
 
         def log_density(x: Array) -> Array:
             result = evaluate(x)
@@ -155,7 +155,7 @@ class Problem:
         if model.is_hierarchical:
             jax.eval_shape(lambda: model.unfold(measure, self.data)[0])
         else:
-            supports = [getattr(entry, "support", entry) for entry in model.entries]
+            supports = list(map(support_of, model.entries))
         self._layout = Layout(model.names, tuple(support.shape for support in supports))
         self._free = Layout(model.names, tuple(support.free_shape for support in supports))
         if self._free.size == 0:
@@ -176,8 +176,10 @@ class Problem:
         params, entries, slopes = self._unfold(x)
         self.proper = self.model.is_proper(entries)
         terms = list(self.model.terms(params, entries, self.data).values())
-        totals = _combine(terms if self._prior else terms[-1:], slopes, list(params.values()))
-        return Evaluation(*totals, tuple(getattr(entry, "support", entry) for entry in entries))
+        density, jacobian, values = _combine(
+            terms if self._prior else terms[-1:], slopes, list(params.values())
+        )
+        return Evaluation(density, jacobian, values, tuple(map(support_of, entries)))
 
     def _unconstrain(self, init: Mapping[str, Any]) -> Array:
         for name in init:

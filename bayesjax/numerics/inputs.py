@@ -53,9 +53,9 @@ def as_numbers(value: ArrayLike, name: str) -> Array:
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        value = value.astype(np.float64).filled(np.nan)
+        value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        array: Any = value if isinstance(value, jax.Array) else np.asarray(value)
         if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
             # pandas' NA is the one missing marker that `float` rejects.
             known = [None if type(x).__name__ == "NAType" else x for x in array.flat]

@@ -205,10 +205,11 @@ class Program(eqx.Module):
     code: Code = eqx.field(static=True)
     constants: tuple[Array, ...]
 
-    def prepare(self) -> Callable[[Array], Any]:
+    def prepare(self, **overrides: Callable[..., Any]) -> Callable[[Array], Any]:
         """Do the array work that depends on the constants alone, and return the rest.
 
         Call it outside a loop: XLA would repeat `gammaln(y + 1)` or `log(x)` in every iteration.
+        An override, named for a primitive, is called with that operation and then its operands.
         """
         arguments, steps, results = self.code.flat
         known = dict(zip(arguments[1:], self.constants, strict=True))
@@ -216,9 +217,14 @@ class Program(eqx.Module):
         def run(step: Any, values: dict[_Slot, Any]) -> None:
             eqn, inputs, outputs = step
             operands = [values.get(slot, slot.value) for slot in inputs]
-            values.update(zip(outputs, _bind(eqn, operands), strict=True))
+            override = overrides.get(eqn.primitive.name) if inputs and inputs[0].varies else None
+            found = (
+                override(lambda *x: _bind(eqn, x), *operands) if override else _bind(eqn, operands)
+            )
+            values.update(zip(outputs, found, strict=True))
 
-        repeated, costly = [], set()
+        repeated = []
+        costly: set[_Slot] = set()
         for step in steps:
             eqn, inputs, outputs = step
             varies = bool(eqn.effects) or any(slot.varies for slot in inputs)

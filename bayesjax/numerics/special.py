@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.scipy.special import digamma
+from jax.scipy.special import digamma, gammaln
 
 from .inputs import Array
 
@@ -21,7 +21,7 @@ LOG_2 = math.log(2)
 LOG_2PI = math.log(2 * math.pi)
 
 
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+def polynomial(coefficients: Sequence[Array], x: Array) -> Array:
     """c[0] + c[1] x + ..., unrolled so that it fuses with its neighbours."""
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
@@ -63,7 +63,7 @@ def _vectorised(series: Callable[[Array], Array], native: Callable[[Array], Arra
 
     def function(x: Array) -> Array:
         is_slow = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-        return series(x) if is_slow and jnp.size(x) >= 512 else native(x)
+        return series(x) if is_slow and jnp.size(x) >= 4096 else native(x)
 
     return jax.jit(function)
 
@@ -137,12 +137,16 @@ _STIRLING = [
 ]
 
 
-@jax.custom_jvp
-def _stirling_error(x: Array) -> Array:
-    """log Γ(x + 1) - (x + ½) log x + x - ½ log 2π, for x > 0.
+def _stirling_by_gammaln(x: Array) -> Array:
+    inverse, small = 1 / jnp.where(x > 10, x, 10.0), jnp.where(x > 10, 1.0, x)
+    direct = gammaln(small + 1) - (small + 0.5) * jnp.log(small) + small - LOG_2PI / 2
+    return jnp.where(x > 10, inverse * polynomial(_STIRLING, inverse * inverse), direct)
 
-    Stirling's series at x + 8, and eight steps back. A step is (x + ½) log(1 + 1 / x) - 1, which is
-    itself a series of positive terms, so nothing cancels.
+
+def _stirling_by_series(x: Array) -> Array:
+    """Stirling's series at x + 8, and eight steps back.
+
+    A step is (x + ½) log(1 + 1 / x) - 1, itself a series of positive terms, so nothing cancels.
     """
     inverse = 1 / (x + 8)
     total = inverse * polynomial(_STIRLING, inverse * inverse)
@@ -150,6 +154,12 @@ def _stirling_error(x: Array) -> Array:
         total += atanh_excess(1 / (2 * x + (2 * k + 1)), terms)
     first = (x + 0.5) * log(1 + 1 / x) - 1
     return total + jnp.where(x < 2, first, atanh_excess(1 / (2 * x + 1), 10))
+
+
+@jax.custom_jvp
+def _stirling_error(x: Array) -> Array:
+    """log Γ(x + 1) - (x + ½) log x + x - ½ log 2π, for x > 0."""
+    return _vectorised(_stirling_by_series, _stirling_by_gammaln)(x)
 
 
 def _stirling_slope(x: Array) -> Array:

@@ -11,6 +11,7 @@ import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 from jax import lax
 
 from ...models.target import Target
-from ...numerics.compiling import Compiled, can_fuse, fused
+from ...numerics.compiling import FUSING_OPTIONS, Compiled, can_fuse, fused, gather_without_scatter
 from ...numerics.inputs import Array
 from ...numerics.loops import on_cpu, select
 from ...numerics.splitmix import fast_key
@@ -69,18 +70,20 @@ def _advance(
     stage: _Stage,
     chain: _Chain,
     count: Array,
-) -> tuple[_Chain, Array]:
+) -> tuple[_Chain, Array, Array]:
     """Make `count` recorded transitions, into the first rows of a buffer."""
     from blackjax.adaptation.step_size import DualAveragingAdaptationState as Tuning
     from blackjax.adaptation.step_size import dual_averaging_adaptation
     from blackjax.mcmc.hmc import HMCState
 
-    free_density = target.prepare()
+    def whitened(**overrides: Any) -> Callable[[Array], Array]:
+        free_density = target.prepare(**overrides)
+        return lambda z: free_density(stage.whitening.to_free(z))
 
-    def log_density(z: Array) -> Array:
-        return free_density(stage.whitening.to_free(z))
-
-    acceptance, thin, modes = stage.settings[0], *stage.settings[1:].astype(int)
+    log_density = whitened(gather=gather_without_scatter)
+    if not (fuse := fuse and can_fuse(jax.grad(log_density), chain.position)):
+        log_density = whitened()
+    acceptance, (thin, modes) = stage.settings[0], stage.settings[1:].astype(int)
     key, adapting = fast_key(chain.key[:-1]), acceptance > 0
     _, adapt, _ = dual_averaging_adaptation(acceptance)
 
@@ -94,8 +97,8 @@ def _advance(
         tuning = select(adapting, adapt(tuning, info.acceptance_rate), tuning)
         diverged = info.is_divergent | (diverged & (i % thin > 0))
         extras = [state.logdensity, info.energy, diverged, info.num_integration_steps]
-        extras = jnp.array([*extras, info.acceptance_rate], float)
-        row = jnp.concatenate([extras, state.position, state.logdensity_grad])
+        statistics = jnp.array([*extras, info.acceptance_rate], float)
+        row = jnp.concatenate([statistics, state.position, state.logdensity_grad])
         return state, tuning, diverged, lax.dynamic_update_index_in_dim(buffer, row, i // thin, 0)
 
     def loop(carry: Any) -> Any:
@@ -103,15 +106,14 @@ def _advance(
 
     state = HMCState(chain.position, chain.scalars[0], chain.gradient)
     buffer = jnp.zeros((rows, len(STATISTICS) + 2 * len(chain.position)))
-    if fuse and can_fuse(jax.grad(log_density), chain.position):
-        loop = fused(loop)
-    state, tuning, _, buffer = loop((state, Tuning(*chain.scalars[1:]), jnp.array(False), buffer))
+    carry = state, Tuning(*chain.scalars[1:]), jnp.array(False), buffer
+    (state, tuning, _, buffer), witness = fused(loop, carry) if fuse else (loop(carry), None)
     scalars = jnp.array([state.logdensity, *tuning])
     next_key = jnp.concatenate([chain.key[:-1], chain.key[-1:] + count * thin])
-    return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer
+    return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer, witness
 
 
-_advance_one = Compiled(_advance, static_argnums=(0, 1, 2))
+_advance_one = Compiled(_advance, static_argnums=(0, 1, 2), **FUSING_OPTIONS)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -119,9 +121,24 @@ def _advance_all(
     kernel: Kernel, rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
     def one(chain: _Chain) -> tuple[_Chain, Array]:
-        return _advance(kernel, rows, False, target, stage, chain, count)
+        return _advance(kernel, rows, False, target, stage, chain, count)[:2]
 
     return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
+
+
+_unfusable: weakref.WeakSet = weakref.WeakSet()
+
+
+def _compile(kernel: Kernel, rows: int, target: Target, stage: _Stage, chain: _Chain) -> bool:
+    """Compile the loop before the threads need it, and say whether XLA accepted it fused."""
+    if target.program.code not in _unfusable:
+        try:
+            _advance_one(kernel, rows, True, target, stage, chain, 0)
+            return True
+        except jax.errors.JaxRuntimeError:
+            _unfusable.add(target.program.code)
+    _advance_one(kernel, rows, False, target, stage, chain, 0)
+    return False
 
 
 class Host:
@@ -131,6 +148,7 @@ class Host:
         self.pool = concurrent.futures.ThreadPoolExecutor(min(chains, os.cpu_count() or 1))
         self.stop, self.progress = threading.Event(), progress
         self.bar: Any = None
+        self.fuse = False
         self.began, self.done, self.total, self.label = time.perf_counter(), 0, 0, ""
         self.seconds_each = np.inf
 
@@ -165,7 +183,7 @@ class Host:
         while left and not self.stop.is_set():
             size = int(np.clip(_SECONDS_PER_CALL / pace, 1, min(left, rows)))
             began = time.perf_counter()
-            chain, buffer = step(chain, size)
+            chain, buffer, *_ = step(chain, size)
             pieces.append(np.asarray(buffer)[..., :size, :columns].copy())
             self.seconds_each = pace = (time.perf_counter() - began) / size
             left, self.done = left - size, self.done + pieces[-1][..., 0].size
@@ -177,13 +195,12 @@ class Host:
         size = chains.position.shape[1]
         rows = int(np.clip(2**19 // size, 1, 1000))
         columns = len(STATISTICS) + size * (2 if stage.settings[0] > 0 else 1)
-        advance = functools.partial(_advance_all, kernel, rows)
-        if on_cpu():
-            advance = functools.partial(_advance_one, kernel, rows, True)
-        step = functools.partial(advance, target, stage)
         groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if on_cpu() else [chains]
-        if self.done == 0:
-            step(groups[0], 0)  # compile once, here, and not in every thread
+        step = functools.partial(_advance_all, kernel, rows, target, stage)
+        if on_cpu():
+            if self.done == 0:
+                self.fuse = _compile(kernel, rows, target, stage, groups[0])
+            step = functools.partial(_advance_one, kernel, rows, self.fuse, target, stage)
         futures = [self.pool.submit(self._drive, step, x, count, rows, columns) for x in groups]
         while concurrent.futures.wait(futures, timeout=0.1).not_done:
             self._show()

@@ -34,6 +34,16 @@ def _constrain(target: Target, x: Array) -> Array:
     return jax.vmap(jax.vmap(lambda x: evaluate(x).values))(x)
 
 
+@jax.custom_jvp
+def _refuse_gradient(inputs: Any) -> Any:
+    return inputs
+
+
+@_refuse_gradient.defjvp
+def _raise(*_: Any) -> Any:
+    raise TypeError("mcmc has no derivative, since it accepts and rejects. Use bj.laplace.")
+
+
 def _is_near_normal(run: Run, found: Survey) -> Array:
     """The screen before HMC, and a second look at the tails that its own draws reached."""
     xp = namespace(run.z)
@@ -58,7 +68,6 @@ def _sample(
     plan: Plan, key: Array, problem: Problem, found: Survey, chains: int, host: Host | None
 ) -> SampledPosterior:
     xp, target, whitening = np if host else jnp, problem.target, found.main.whitening
-    target = target if host else jax.lax.stop_gradient(target)
     size, count = target.free.size, (found.shares > 0).sum()
     # A dense matrix has to be small, or cheap beside the model itself.
     if plan.kernel is kernels.nuts and size**2 > max(4096, 4 * target.program.code.work):
@@ -169,8 +178,8 @@ def mcmc(
         hmc, nuts = hmc._replace(acceptance=acceptance), nuts._replace(acceptance=acceptance)
 
     if transforming(key_data, target, problem.start):
-        fixed = jax.lax.stop_gradient((target, problem.start))
-        found = survey(*fixed, traced=True, screen=method == "hmc")
+        problem.target, start = _refuse_gradient((target, problem.start))
+        found = survey(problem.target, start, traced=True, screen=method == "hmc")
         return _sample(hmc if method == "hmc" else nuts, key_data, problem, found, chains, None)
 
     with np.errstate(all="ignore"), Host(chains, progress) as host:

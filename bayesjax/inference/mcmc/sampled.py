@@ -103,7 +103,7 @@ class SampledPosterior(Posterior):
 
     def _groups(self) -> dict[str, Any]:
         types = {"diverging": bool, "n_steps": int}
-        columns = {k: np.asarray(v, types.get(k, float)) for k, v in self.statistics.items()}
+        columns: Any = {k: np.asarray(v, types.get(k, float)) for k, v in self.statistics.items()}
         return {"sample_stats": columns}
 
     def _describe(self) -> str:

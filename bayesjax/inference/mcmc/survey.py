@@ -11,7 +11,7 @@ from jax import lax
 
 from ...models.target import Target
 from ...numerics.compiling import Compiled
-from ...numerics.inputs import Array, namespace
+from ...numerics.inputs import Array, namespace, on_host
 from ...numerics.loops import batch_size, map_in_batches, on_cpu, select, while_loop
 from ...numerics.maximise import DENSE_LIMIT, maximise
 from ...numerics.newton import Status
@@ -21,7 +21,7 @@ from .whitening import Whitening, from_curvature
 MAX_MODES = 8
 # A mode with a smaller share of the mass changes no summary by more than Monte Carlo error.
 NEGLIGIBLE = 1e-4
-_SCOUTS, _SCOUT_STEPS, _SCREEN_DRAWS = 32, 50, 1000
+_SCOUTS, _SCOUT_STEPS, _SCREEN_DRAWS = 40, 50, 1000
 _seen: weakref.WeakSet = weakref.WeakSet()
 
 
@@ -57,14 +57,30 @@ def _noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape)
 
 
+def _outposts(target: Target, whitening: Whitening, start: Array, seed: int) -> Array:
+    """Where the scouts begin: the places from which other modes are usually reached."""
+    xp, noise = namespace(whitening, start), _noise(seed, (_SCOUTS - 4, len(start)))
+    # The mode with its labels switched, along either axis, or with its signs flipped.
+    order = target.free.split(np.arange(len(start))).values()
+    swaps = [
+        np.concatenate([(swap(part) if part.ndim else part).ravel() for part in order])
+        for swap in (np.flipud, lambda x: np.flip(x, -1), lambda x: np.roll(x, seed + 1, -1))
+    ]
+    mirrors = xp.stack([*(whitening.loc[swap] for swap in swaps), -whitening.loc])
+    around = whitening.to_free(noise[:12] * np.geomspace(3, 1000, 12)[:, None])
+    # Steps this small keep every scale sensible, and break the symmetry of the start another way.
+    nearby = on_host(start)[None] + noise[12:20]
+    return xp.concatenate([mirrors, around, nearby, 10 * noise[20:]])
+
+
 @Compiled
-def _scout(target: Target, whitening: Whitening, noise: Array) -> tuple[Array, Array, Array]:
-    """Send scouts uphill from far away. Return where they end, how high, and if they have stopped.
+def _scout(target: Target, whitening: Whitening, starts: Array) -> tuple[Array, Array, Array]:
+    """Send scouts uphill. Return where they end, how high, and if they have stopped.
 
     They take Barzilai-Borwein gradient steps in whitened coordinates, at a small part of the cost
     of Newton steps, and most soon reach the known mode.
     """
-    log_density, half = target.prepare(), len(noise) // 2
+    log_density = target.prepare()
     climb = jax.value_and_grad(lambda z: log_density(whitening.to_free(z)))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -91,10 +107,9 @@ def _scout(target: Target, whitening: Whitening, noise: Array) -> tuple[Array, A
         end = lax.while_loop(keep_going, step, (0, z, -jnp.inf, jnp.zeros_like(z), 1.0))
         return whitening.to_free(end[1]), end[2], has_stopped(end)
 
-    # Half start around the origin, and half at 3 to 1,000 standard deviations from the mode.
-    around = noise[half:] * np.geomspace(3, 1000, half)[:, None]
-    starts = jnp.concatenate([whitening.from_free(10 * noise[:half]), around])
-    return map_in_batches(run, starts, 1 if on_cpu() else batch_size(target.width))
+    return map_in_batches(
+        run, whitening.from_free(starts), 1 if on_cpu() else batch_size(target.width)
+    )
 
 
 @Compiled
@@ -155,12 +170,13 @@ def _examine(target: Target, tally: _Tally, scouts: tuple[Array, ...], traced: b
             xp.where(slot[:, None], peak.whitening.loc[None], tally.modes),
             xp.where(slot, peak.log_mass, tally.log_masses),
             xp.where(done, -np.inf, tally.waiting),
-            tally.patience - xp.where(slot.any(), 1, 8),
+            tally.patience - xp.where(slot.any(), 1, waste),
         )
 
-    # A scout that is still on the move matters only if it is about as high as typical draws.
-    depth = tally.main.height - heights
-    worth = (stopped | (depth < 20 + ends.shape[1])) & ~is_near(tally.main, ends, 1.0)
+    # Those that have stopped come first, then the highest, until too many lead to nothing new.
+    is_cheap = (target.program.code.work * ends.shape[1] < 10**5) & (tally.main.log_mass > -np.inf)
+    waste = xp.where(is_cheap, 6, 16)
+    depth, worth = tally.main.height - heights, ~is_near(tally.main, ends, 1.0)
     ranks = xp.where(stopped, 1e6, 0.0) - xp.clip(depth, -1e5, 1e5)
     tally = tally._replace(waiting=xp.where(worth & (heights > -np.inf), ranks, -np.inf))
     return while_loop(
@@ -196,13 +212,14 @@ def _climb_while_compiling(target: Target, start: Array, screen: bool) -> Peak:
 
 def survey(target: Target, start: Array, traced: bool, screen: bool) -> Survey:
     """Find the modes, and with `screen` test the Laplace approximation at the main one."""
-    xp, size = jnp if traced else np, len(start)
+    xp = jnp if traced else np
     main = _climb(target, start) if traced else _climb_while_compiling(target, start, screen)
     modes = xp.tile(main.whitening.loc, (MAX_MODES, 1))
     log_masses = xp.where(xp.arange(MAX_MODES) == 0, main.log_mass, -np.inf)
     tally = _Tally(main, modes, log_masses, None, xp.asarray(32))
     for seed in range(1 if traced else 8):
-        scouts = _scout(target, tally.main.whitening, _noise(seed, (_SCOUTS, size)))
+        whitening = tally.main.whitening
+        scouts = _scout(target, whitening, _outposts(target, whitening, start, seed))
         tally = _examine(target, tally._replace(patience=xp.asarray(32)), scouts, traced)
         # Where there is a second mode there may be many, so send more scouts.
         if traced or np.count_nonzero(_shares(tally.log_masses)) in (0, 1, MAX_MODES):
