@@ -42,7 +42,7 @@ class Univariate(Distribution):
 
     # The most pieces that a highest-density region can have.
     _pieces: ClassVar[int] = 1
-    _block: ClassVar[int] = 8192
+    _block: ClassVar[int] = 4096
 
     @property
     @abc.abstractmethod
