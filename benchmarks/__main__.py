@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from pathlib import Path
 
 import jax
 
@@ -14,10 +15,16 @@ BENCHMARKS = {
     function.__name__: function
     for function in [quantiles, regions, arms, laplace, logistic, posteriordb]
 }
+REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 
 parser = argparse.ArgumentParser(prog="python run.py benchmark", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
-parser.add_argument("--posteriordb", metavar="FOLDER", help="holds posteriordb.json and data/")
+parser.add_argument(
+    "--posteriordb",
+    metavar="FOLDER",
+    default=str(REFERENCE),
+    help="holds posteriordb.json and data/",
+)
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"no benchmark is called {', '.join(unknown)}")

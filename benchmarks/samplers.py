@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -121,7 +122,7 @@ def logistic(_):
 def posteriordb(options):
     from .posteriors import POSTERIORDB
 
-    if not options.posteriordb:
+    if not Path(options.posteriordb).is_dir():
         print("  skipped: give the folder of reference posteriors with --posteriordb")
         return
     rates = {name: measure(name, options.posteriordb) for name in POSTERIORDB}

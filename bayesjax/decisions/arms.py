@@ -59,6 +59,10 @@ def _expected_loss(a: Any, b: Any) -> Array:
         return expect(law, lambda at, x: jnp.maximum(sign * (x - at), 0.0), at, at)
 
     def one(a: Any, b: Any) -> Array:
+        if isinstance(a, Draws) and isinstance(b, Draws):
+            # P(A <= x < B) is constant between neighbouring atoms.
+            x = jnp.sort(jnp.concatenate([a.values, b.values]))
+            return jnp.sum(jnp.diff(x) * jnp.exp(a._log_tails(x)[0] + b._log_tails(x)[1])[:-1])
         if isinstance(a, Draws):
             return a._average(jax.lax.map(lambda at: excess(b, at, 1), a.values))
         if isinstance(b, Draws):

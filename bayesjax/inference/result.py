@@ -13,6 +13,9 @@ import numpy as np
 from ..numerics.inputs import Array, is_traced
 
 
+_OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
+
+
 class InferenceWarning(UserWarning):
     """A result failed its checks. The message gives the cause and the cure."""
 
@@ -39,7 +42,7 @@ class Result(eqx.Module):
     def _warn(self) -> Self:
         if not is_traced(self.ok) and (problems := self.problems):
             frame, level = sys._getframe(), 1
-            while frame.f_back and frame.f_globals["__name__"].split(".")[0] == "bayesjax":
+            while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _OURS:
                 frame, level = frame.f_back, level + 1
             warnings.warn(" ".join(problems), InferenceWarning, stacklevel=level)
         return self

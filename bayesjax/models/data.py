@@ -85,13 +85,12 @@ class Data:
 
     def require(self, test: Callable[[Array], Array], used: tuple[Array, ...], cure: str) -> None:
         """Raise if `test` fails in a concrete array that the model has `used`."""
-        identities = {id(array) for array in used}
         for path, array in self.arrays.items():
             if is_traced(array) or (valid := test(np.asarray(array))).all():
                 continue
-            # An array that the model passed through NumPy first is a constant of its own.
-            hidden = (x for x in used if not is_traced(x) and np.shape(x) == array.shape)
-            if id(array) in identities or any(not test(np.asarray(x)).all() for x in hidden):
+            # Recognised by where it fails, since the model may have passed it through NumPy.
+            alike = (x for x in used if not is_traced(x) and np.size(x) == array.size)
+            if any(np.array_equal(test(np.ravel(x)), valid.ravel()) for x in alike):
                 raise ValueError(f"{path} has {first_offender(array, valid)}. {cure}")
 
     @property

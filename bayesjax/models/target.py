@@ -141,6 +141,7 @@ class Problem:
         self.data.require(lambda x: x == x, program.constants, "Remove or fill in missing values.")
         if self.proper is None:
             _refuse_outer_broadcast(program, self.data)
+        _refuse_stray_indices(program)
         self.target = Target(program, self._layout, self._free, jacobian)
         self.start = np.zeros(self._free.size) if init is None else self._unconstrain(init)
         self.fingerprint = fingerprint(self.data.observations)
@@ -243,3 +244,16 @@ def _refuse_outer_broadcast(program: Program, data: Data) -> None:
             f"broadcast to ({n}, {n}) and count each observation {n} times. Flatten the column "
             "with .ravel(), or if the table is meant, expand both with jnp.broadcast_to."
         )
+
+
+def _refuse_stray_indices(program: Program) -> None:
+    """JAX clamps an index that is out of range, so groups numbered from 1 would merge silently."""
+    if not program.code.lookups or is_traced(ranges := program.index_ranges()):
+        return
+    for least, greatest, length in np.asarray(ranges):
+        if least < 0 or greatest >= length:
+            raise IndexError(
+                f"The model looks up index {least - length if least < 0 else greatest} on an axis "
+                f"of length {length}. Indices count from 0: check the group codes and the shapes "
+                "of the parameters. If clamping is meant, write x.at[i].get(mode='clip')."
+            )

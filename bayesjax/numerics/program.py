@@ -123,6 +123,16 @@ class _Slot:
         self.aval, self.value, self.varies = aval, value, varies
 
 
+def _run(step: Any, values: dict[_Slot, Any], overrides: Any = None) -> None:
+    eqn, inputs, outputs = step
+    operands = [values.get(slot, slot.value) for slot in inputs]
+    if overrides and eqn.primitive.name in overrides and inputs[0].varies:
+        found = overrides[eqn.primitive.name](lambda *x: _bind(eqn, x), *operands)
+    else:
+        found = _bind(eqn, operands)
+    values.update(zip(outputs, found, strict=True))
+
+
 class Code(_Digest):
     """The operations of a traced function, with calls inlined. Equal code computes the same."""
 
@@ -182,6 +192,18 @@ class Code(_Digest):
                     lengths.add(max(a.aval.shape))
         return lengths
 
+    @cached_property
+    def lookups(self) -> list[Any]:
+        """The steps that index by constants, and would clamp one that is out of range."""
+        unchecked = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        return [
+            (eqn, inputs)
+            for eqn, inputs, _ in self.flat[1]
+            if eqn.primitive.name == "dynamic_slice"
+            or (eqn.primitive.name == "gather" and eqn.params["mode"] == unchecked)
+            if not any(slot.varies for slot in inputs[1:])
+        ]
+
     def _largest(self, varying: bool) -> int:
         steps = [(inputs, outputs) for _, inputs, outputs in self.flat[1]]
         slots = [x for ins, outs in steps if any(y.varies for y in outs) for x in ins + outs]
@@ -214,22 +236,13 @@ class Program(eqx.Module):
         arguments, steps, results = self.code.flat
         known = dict(zip(arguments[1:], self.constants, strict=True))
 
-        def run(step: Any, values: dict[_Slot, Any]) -> None:
-            eqn, inputs, outputs = step
-            operands = [values.get(slot, slot.value) for slot in inputs]
-            override = overrides.get(eqn.primitive.name) if inputs and inputs[0].varies else None
-            found = (
-                override(lambda *x: _bind(eqn, x), *operands) if override else _bind(eqn, operands)
-            )
-            values.update(zip(outputs, found, strict=True))
-
         repeated = []
         costly: set[_Slot] = set()
         for step in steps:
             eqn, inputs, outputs = step
             varies = bool(eqn.effects) or any(slot.varies for slot in inputs)
             if not varies:
-                run(step, known)
+                _run(step, known)
             # Each stored value costs a kernel to compile, which simple arithmetic does not repay.
             is_small = all(math.prod(slot.aval.shape) < 32 for slot in inputs + outputs)
             if not is_small or eqn.primitive.name in _COSTLY or costly.intersection(inputs):
@@ -240,11 +253,30 @@ class Program(eqx.Module):
         def evaluate(point: Array) -> Any:
             values = {**known, arguments[0]: point}
             for step in repeated:
-                run(step, values)
+                _run(step, values, overrides)
             outputs = [jnp.asarray(values.get(slot, slot.value)) for slot in results]
             return jax.tree.unflatten(self.code.tree, outputs)
 
         return jax.jit(evaluate)
+
+    @jax.jit
+    def index_ranges(self) -> Array:
+        """For each axis of the code's `lookups`: the least and greatest index, and its length."""
+        arguments, steps, _ = self.code.flat
+        known, rows = dict(zip(arguments[1:], self.constants, strict=True)), []
+        for step in steps:
+            if not step[0].effects and not any(slot.varies for slot in step[1]):
+                _run(step, known)
+        for eqn, (operand, *indices) in self.code.lookups:
+            starts = [jnp.asarray(known.get(slot, slot.value), int) for slot in indices]
+            axes: Any = range(len(starts))
+            if eqn.primitive.name == "gather":
+                axes = eqn.params["dimension_numbers"].start_index_map
+                starts = list(jnp.moveaxis(starts[0], -1, 0))
+            for axis, start in zip(axes, starts, strict=True):
+                last = start.max(initial=-1) + eqn.params["slice_sizes"][axis] - 1
+                rows.append([start.min(initial=0), last, operand.aval.shape[axis]])
+        return jnp.array(rows).reshape(-1, 3)
 
 
 @functools.lru_cache(maxsize=256)

@@ -105,6 +105,8 @@ def test_expected_loss():
     expected = integrate.quad(lambda x: a.cdf(x) * b.sf(x), 0, 1, epsabs=0)[0]
     assert bj.expected_loss(SEEDS, bj.Beta(20, 5)) == pytest.approx(expected, rel=1e-9)
     assert bj.expected_loss(bj.Uniform(0, 1), bj.Uniform(0, 2)) == pytest.approx(7 / 12)
+    counts = stats.skellam(3, 2).expect(lambda k: np.maximum(k, 0))
+    assert bj.expected_loss(bj.Poisson(2), bj.Poisson(3)) == pytest.approx(counts)
     assert bj.expected_loss(bj.Gamma(2), bj.InverseGamma(0.9)) == np.inf
 
 

@@ -130,3 +130,16 @@ def test_float32_is_refused_when_the_user_has_chosen_it():
     code, env = "import bayesjax; bayesjax.Normal()", {**os.environ, "JAX_ENABLE_X64": "0"}
     run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "bayesjax needs float64" in run.stderr
+
+
+@pytest.mark.parametrize("pick", [lambda p, d: p["a"][d["g"]], lambda p, d: p["a"][3]])
+def test_an_index_out_of_range_is_refused(pick):
+    model = bj.Model({"a": bj.Normal(np.zeros(3))}, lambda p, d: bj.Normal(pick(p, d)))
+    with pytest.raises(IndexError, match=r"index 3 .*3"):
+        bj.map_estimate(model, {"g": [1, 2, 3], "y": [0.0, 1, 2]})
+
+
+def test_the_missing_value_named_is_one_that_the_model_uses():
+    frame = pd.DataFrame({"unused": [np.nan, 1, 1, 1], "x": [1, 1, np.nan, 1], "y": ONES})
+    with pytest.raises(ValueError, match=r"data\['x'\] has NaN.*index 2"):
+        bj.laplace(NORMAL, frame)
