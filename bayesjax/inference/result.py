@@ -12,7 +12,6 @@ import numpy as np
 
 from ..numerics.inputs import Array, is_traced
 
-
 _OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
 
 
