@@ -152,7 +152,10 @@ def test_thousands_of_dimensions_need_no_dense_matrix():
     np.testing.assert_allclose(post.summary()["sd"], sd, rtol=0.25)
 
 
-def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys):
+def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys, request):
+    # A process started in the background inherits an ignored SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     wide = density(
         lambda x: -jnp.sum(jnp.log1p(jnp.outer(x, np.linspace(1, 2, 20_000)) ** 2)) / 1e4, 2
     )
@@ -162,7 +165,7 @@ def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys):
     threading.Timer(3.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     began = time.perf_counter()
     with pytest.raises(KeyboardInterrupt):
-        bj.mcmc(KEY, wide, method="nuts", draws=10**6)
+        bj.mcmc(KEY, wide, method="nuts", draws=50_000)
     assert time.perf_counter() - began < 60 and "NUTS" in capsys.readouterr().err
 
 
