@@ -33,7 +33,8 @@ from .counts import binomial, exponential, poisson
 from .normal import normal
 
 # The least relative variance of a fitted prior, which stands for "the items do not differ".
-_FLOOR = 1e-12
+# Any smaller, and rounding would swamp the Hessian there.
+_FLOOR = 1e-8
 
 
 def weighted_rating(
