@@ -180,7 +180,7 @@ def test_diagnostics_agree_with_blackjax_and_arviz():
     np.testing.assert_allclose(ours.ess_tail, blackjax.diagnostics.ess_tail(draws), rtol=0.03)
     columns = np.moveaxis(draws, -1, 0)
     np.testing.assert_allclose(ours.ess_bulk, [arviz.ess(x) for x in columns], rtol=0.01)
-    np.testing.assert_allclose(ours.mcse, [arviz.mcse(x) for x in columns], rtol=0.01)
+    np.testing.assert_allclose(ours.mcse, np.ravel([arviz.mcse(x) for x in columns]), rtol=0.01)
 
 
 def test_indexed_group_effects():
