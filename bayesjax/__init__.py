@@ -13,12 +13,17 @@ if "JAX_ENABLE_X64" not in os.environ:
 from . import conjugate
 from .conjugate import NormalInverseGamma
 from .decisions.arms import expected_loss, prob_greater
+from .decisions.comparison import compare
 from .decisions.estimates import LinearLoss, bayes_estimate, bayes_risk
 from .decisions.hypotheses import bayes_factor, test
+from .decisions.prediction import predict, simulate
+from .decisions.sensitivity import sensitivity
+from .decisions.validation import loo
 from .distributions.base import Distribution
 from .distributions.categorical import Categorical
 from .distributions.compound import BetaBinomial, DirichletMultinomial, Lomax
 from .distributions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
+from .distributions.custom import Custom
 from .distributions.draws import Draws
 from .distributions.gamma import Gamma, InverseGamma
 from .distributions.mixture import Mixture
@@ -29,12 +34,18 @@ from .distributions.real import Cauchy, Normal, StudentT
 from .distributions.region import Region
 from .distributions.supports import Support, bounded, ordered, positive, real, simplex
 from .distributions.unit import Beta, Uniform
+from .inference.importance import importance
+from .inference.infer import infer
 from .inference.laplace import laplace
-from .inference.mcmc.route import mcmc
+from .inference.mcmc.route import gibbs, mcmc
 from .inference.modes import Mode, map_estimate, mle
 from .inference.posterior import Posterior
-from .inference.result import Estimate, InferenceWarning
-from .models.model import Flat, LogDensity, Model
+from .inference.quadrature import quadrature
+from .inference.result import InferenceWarning
+from .models.densities import fisher_information, log_prior
+from .models.glm import glm
+from .models.model import Flat, Jeffreys, LogDensity, Model
+from .numerics.estimate import Estimate
 
 __version__ = "0.1.0"
 
@@ -45,6 +56,7 @@ __all__ = [
     "Binomial",
     "Categorical",
     "Cauchy",
+    "Custom",
     "Difference",
     "Dirichlet",
     "DirichletMultinomial",
@@ -59,6 +71,7 @@ __all__ = [
     "HalfStudentT",
     "InferenceWarning",
     "InverseGamma",
+    "Jeffreys",
     "LinearLoss",
     "LogDensity",
     "LogNormal",
@@ -82,16 +95,28 @@ __all__ = [
     "bayes_factor",
     "bayes_risk",
     "bounded",
+    "compare",
     "conjugate",
     "expected_loss",
+    "fisher_information",
+    "gibbs",
+    "glm",
+    "importance",
+    "infer",
     "laplace",
+    "log_prior",
+    "loo",
     "map_estimate",
     "mcmc",
     "mle",
     "ordered",
     "positive",
+    "predict",
     "prob_greater",
+    "quadrature",
     "real",
+    "sensitivity",
     "simplex",
+    "simulate",
     "test",
 ]

@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import hypothesis
@@ -6,6 +7,12 @@ import jax
 import pytest
 
 import bayesjax  # noqa: F401  (turns on float64 before any test makes an array)
+
+# The suite's time is nearly all compilation, which these halve. Set XLA_FLAGS="" to do without.
+QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None

@@ -25,7 +25,7 @@ def python_blocks(page):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("notebooks/*.ipynb")]
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_page(page, capsys):
     """Where a `print` line ends in a comment, that comment is what it prints."""
     code = "\n".join(python_blocks(page))

@@ -11,7 +11,7 @@ import numpy as np
 from .. import conjugate
 from ..distributions.base import Distribution
 from ..distributions.pairs import for_each_pair
-from ..inference.result import show
+from ..numerics.estimate import show
 from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
 from ..numerics.program import Program, trace
 from ..numerics.roots import find_root

@@ -1,5 +1,6 @@
 """Tests of hypotheses about a parameter, and Bayes factors between models."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -9,18 +10,15 @@ import numpy as np
 
 from ..conjugate import Update
 from ..distributions.draws import Draws
+from ..distributions.gridded import Gridded
 from ..distributions.transformed import ConstrainedNormal
-from ..inference.result import show
 from ..models.model import Flat
-from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, is_traced, on_host, require
+from ..numerics.estimate import show
+from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, namespace, on_host, require
 from ..numerics.loops import select
 from ..numerics.special import log1mexp, log_sum_exp
+from .comparison import IMPROPER, evidences
 from .expectation import scalar
-
-_IMPROPER = (
-    "A Bayes factor needs proper priors: an improper one has an arbitrary constant, which the "
-    "answer would inherit. Choose a proper prior on the scale of the effect that you expect."
-)
 
 
 class HypothesisTest(eqx.Module):
@@ -86,7 +84,7 @@ def test(prior: Any, posterior: Any, null: Any, *, prior_prob: ArrayLike = None)
     993.048491
     """
     if isinstance(prior, Flat) or getattr(posterior, "proper", True) is False:
-        raise ValueError(_IMPROPER)
+        raise ValueError(IMPROPER)
     posterior = posterior.posterior if isinstance(posterior, Update) else posterior
     prior, posterior = scalar(prior, "prior"), scalar(posterior, "posterior")
     if isinstance(null, tuple | list):
@@ -101,11 +99,17 @@ def test(prior: Any, posterior: Any, null: Any, *, prior_prob: ArrayLike = None)
         message = "The prior must have mass both inside and outside null, for finite log odds"
         odds = require(abs(odds) < np.inf, odds, message)
         factor = _log_odds(posterior, lower, upper) - odds
+        if isinstance(getattr(posterior, "components", posterior), Draws | Gridded):
+            message = "An estimated posterior is blind so far into its tail: fit both hypotheses "
+            message += "and use bj.bayes_factor. Its log odds must be within ±18"
+            factor = require(abs(on_host(factor) + odds) < 18, factor + odds, message) - odds
     else:
-        if any(isinstance(law, Draws | ConstrainedNormal) for law in (prior, posterior)):
+        laws = (getattr(law, "components", law) for law in (prior, posterior))
+        if any(isinstance(law, Draws | ConstrainedNormal | Gridded) for law in laws):
             raise ValueError(
                 "A point null needs exact densities: an estimate of one can be off by many orders "
-                "of magnitude in a tail. Fit both models and use bj.bayes_factor."
+                "of magnitude in a tail. Fit both models and use bj.bayes_factor: the null may be a "
+                "Model with no parameter."
             )
         height, odds = on_host(prior.log_prob(null)), np.zeros(())
         height = require(
@@ -134,26 +138,15 @@ class BayesFactor(eqx.Module):
         return show(self, log=self.log, error=self.error)
 
 
-def bayes_factor(a: Any, b: Any) -> BayesFactor:
-    """The Bayes factor in favour of `a`, for two exact updates or Laplace approximations.
+def bayes_factor(a: Any, b: Any, *, shared: Iterable[str] = ()) -> BayesFactor:
+    """The Bayes factor in favour of `a`, for two posteriors or exact updates, by any routes.
 
-    Refuses improper priors, and fits to different observations (NaN under a transformation). For
-    a `LogDensity`, it is up to the caller that the function includes every constant.
+    Refuses improper priors, fits that are not `ok`, and fits to different observations (NaN under
+    a transformation). For a `LogDensity`, the function itself has to include every constant.
+
+    Args:
+        shared: Nuisance parameters with the same meaning and improper prior in both models, such
+            as the residual scale of a t-test, so that its arbitrary constant cancels.
     """
-    for fit in (a, b):
-        if not hasattr(fit, "log_evidence") or getattr(fit, "method", "laplace") != "laplace":
-            raise TypeError(
-                "bayes_factor takes results with evidence: exact updates or bj.laplace."
-            )
-        if fit.proper is False:
-            raise ValueError(_IMPROPER)
-    first, second = on_host(a.fingerprint), on_host(b.fingerprint)
-    same = (first == second) | (first == 0) | (second == 0)
-    if not is_traced(same) and not same.all():
-        raise ValueError(
-            "The two fits are to different observations, or one is to raw data and the other to "
-            "sufficient statistics, so their evidences cannot be compared."
-        )
-    log = (a.log_evidence - b.log_evidence) * jnp.where(same, 1.0, jnp.nan)
-    errors = (getattr(fit, "log_evidence_error", 0.0) for fit in (a, b))
-    return BayesFactor(log, jnp.broadcast_to(jnp.hypot(*errors), log.shape))
+    (first, second), errors = evidences({"a": a, "b": b}, shared)
+    return BayesFactor(first - second, namespace(errors).hypot(*errors))

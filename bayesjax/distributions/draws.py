@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +106,9 @@ class Draws(Distribution):
         return self._each(tails, x, "(),()")
 
     def _quantile(self, p: Array, q: Array) -> Array:
-        return self._each(_interpolate, p)
+        if self.weights is None:
+            return self._each(_interpolate, p)
+        return self._each(_weighted_quantile, p)
 
     def _hpd(self, mass: Array) -> Region:
         return Region(*self._each(_shortest_region, mass, "(k,two),()"))
@@ -135,10 +138,27 @@ class Draws(Distribution):
         return self._each(peak, jnp.zeros(()))
 
 
+def unchecked_draws(x: Array, weights: Array) -> Draws:
+    """`Draws` around the constructor, which would refuse the NaN of a failed run."""
+    values = namespace(x).moveaxis(on_host(x), 0, -1)
+    if weights is not None:
+        weights = namespace(weights).broadcast_to(on_host(weights), values.shape)
+    return eqx.tree_at(lambda d: (d.values, d.weights), Draws([0.0], [1.0]), (values, weights))
+
+
 def _interpolate(values: Array, weights: Array, p: Array) -> Array:
     """Each draw sits at the middle of its weight, stretched so that the extremes are at 0 and 1."""
     middles = jnp.minimum(jnp.cumsum(weights) - weights / 2, _last_middle(weights)) - weights[0] / 2
     return jnp.interp(p * middles[-1], middles, values)
+
+
+def _weighted_quantile(values: Array, weights: Array, p: Array) -> Array:
+    """`_interpolate`, with a derivative in the weights that does not rest on a single gap."""
+    fixed = lax.stop_gradient(weights)
+    reach = jnp.minimum(jnp.sum(fixed**2) ** 0.2, jnp.minimum(p, 1 - p)) / 2 + 1e-300
+    below, middle, above = _interpolate(values, fixed, p + reach * jnp.array([-1, 0, 1]))
+    slope = jnp.nan_to_num(lax.stop_gradient((above - below) / (2 * reach)), posinf=0.0)
+    return middle - slope * jnp.sum(jnp.where(values <= middle, weights - fixed, 0.0))
 
 
 def _last_middle(weights: Array) -> Array:

@@ -124,7 +124,12 @@ class MultivariateNormal(Multivariate):
         def standardise(root: Array, gap: Array) -> Array:
             return jax.scipy.linalg.solve_triangular(root, gap, lower=True)
 
-        z = jnp.vectorize(standardise, signature="(k,k),(k)->(k)")(self.cholesky, x - self.loc)
+        if (size := self.loc.shape[-1]) <= 64:
+            # Under a fixed covariance the inverse is found once, which leaves samplers a product.
+            identity = jnp.broadcast_to(jnp.eye(size), self.cholesky.shape)
+            z = jnp.einsum("...ij,...j->...i", standardise(self.cholesky, identity), x - self.loc)
+        else:
+            z = jnp.vectorize(standardise, signature="(k,k),(k)->(k)")(self.cholesky, x - self.loc)
         log_sd = jnp.log(jnp.diagonal(self.cholesky, axis1=-2, axis2=-1))
         return -jnp.sum(z * z / 2 + log_sd + LOG_2PI / 2, -1)
 

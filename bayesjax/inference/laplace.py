@@ -1,5 +1,6 @@
 """The Laplace approximation: a normal law from the curvature at the mode."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -10,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.draws import Draws
 from ..distributions.real import Normal
 from ..distributions.supports import Interval, Support, real
 from ..distributions.transformed import ConstrainedNormal
+from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
-from ..models.target import Layout, Problem, Target
+from ..models.target import Problem, Target
 from ..numerics.compiling import Compiled
-from ..numerics.inputs import Array
+from ..numerics.inputs import Array, on_host
 from ..numerics.linalg import solve_lower
 from ..numerics.loops import batch_size, map_in_batches, vmap_in_batches
 from ..numerics.maximise import maximise
-from ..numerics.newton import Status
+from ..numerics.newton import Optimum, Status
 from ..numerics.special import LOG_2PI
-from .modes import Search, assess, check_finite
+from .modes import Search, check_finite
+from .peaks import as_peak, check_propriety
 from .posterior import Posterior
 
 MAX_DIMENSION = 10_000
@@ -76,15 +78,12 @@ class LaplacePosterior(Posterior):
             values = [s.constrain(part).reshape(*vector.shape[:-1], -1) for s, part in parts]
         return jnp.concatenate(values, -1)
 
-    @functools.partial(jax.jit, static_argnums=1)
     def _marginal(self, name: str) -> Distribution:
         support = self.supports[self.names.index(name)]
         if not isinstance(support, Interval):  # entries of a simplex or ordering have no formula
-            return Draws(self.layout.split(self._chains()[0])[name])
-        sd = jnp.sqrt(jnp.sum(self.spread**2, -1))
-        free = Normal(self._split(self.loc)[name], self._split(sd)[name])
-        is_real = support.lower is None and support.upper is None
-        return free if is_real else ConstrainedNormal(free, support)
+            return self._from_draws(name)
+        rows = self._split(np.arange(len(self.loc)))[name]
+        return _constrained(on_host(self.loc)[rows], on_host(self.spread)[rows], support)
 
     def _from_normal(self, z: Array) -> Array:
         return self._constrain(self.loc[None] + z @ self.spread.T)
@@ -96,15 +95,6 @@ class LaplacePosterior(Posterior):
     def _chains(self) -> Array:
         return self._sample(jax.random.key(0), _DRAWS)[None]
 
-    @jax.jit
-    def _statistics(self, levels: Array) -> tuple[Array, Array, Array, tuple[Array, ...]]:
-        def rows(law: Distribution) -> Array:
-            quantiles = law.quantile(levels.reshape(3, *[1] * len(law.draw_shape)))
-            return jnp.concatenate([law.mean()[None], law.sd()[None], quantiles]).reshape(5, -1)
-
-        table = jnp.concatenate([rows(self._marginal(name)) for name in self.names], 1)
-        return table[0], table[1], table[2:], ()
-
     def _describe(self) -> str:
         distance = f"distance from the posterior about {self.diagnostics.distance:.2f}"
         return f"Laplace approximation on the {self.scale} scale, {distance}"
@@ -112,8 +102,15 @@ class LaplacePosterior(Posterior):
     def _problems(self) -> list[str]:
         return self.diagnostics.search.problems() or [
             "The posterior is far from normal: the total-variation distance of the Laplace "
-            f"approximation is about {self.diagnostics.distance:.2f}. Use bj.mcmc."
+            f"approximation is about {self.diagnostics.distance:.2f}. Use bj.infer."
         ]
+
+
+@jax.jit
+def _constrained(loc: Array, spread: Array, support: Interval) -> Distribution:
+    free = Normal(loc, jnp.sqrt(jnp.sum(spread**2, -1)))
+    is_real = support.lower is None and support.upper is None
+    return free if is_real else ConstrainedNormal(free, support)
 
 
 @functools.lru_cache(maxsize=32)
@@ -141,10 +138,17 @@ def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple
     return jnp.nan_to_num(distance, nan=1.0), jnp.abs(shift) + distance**2
 
 
-@functools.partial(Compiled, static_argnums=3)
-def _fit(target: Target, start: Array, fingerprint: Array, proper: bool | None) -> LaplacePosterior:
+def _check(target: Target, optimum: Optimum, start: Array) -> Search:
+    peak = as_peak(target, optimum, start)
+    return check_propriety(dataclasses.replace(target, jacobian=True), peak, traced=True)
+
+
+@Compiled
+def _fit(target: Target, start: Array, fingerprint: Array) -> LaplacePosterior:
     optimum = maximise(target, start, dense=True)
-    converged, size = optimum.status == Status.CONVERGED, len(start)
+    check = vmap_in_batches(_check, batch_size(target.width * _PROBES))
+    search = check(*jax.lax.stop_gradient((target, optimum, start)))
+    converged, size = search.status == Status.CONVERGED, len(start)
     valid = jnp.where(converged, 1.0, jnp.nan)
     loc, found = valid * optimum.point, target.evaluate(optimum.point)
     spread = valid * solve_lower(optimum.root, jnp.eye(size)).T
@@ -159,13 +163,11 @@ def _fit(target: Target, start: Array, fingerprint: Array, proper: bool | None) 
         supports = tuple(real(shape) for shape in target.layout.shapes)
     return LaplacePosterior(
         ok=converged & (distance <= MAX_DISTANCE),
-        diagnostics=LaplaceDiagnostics(valid * distance, assess(optimum, target.free)),
+        diagnostics=LaplaceDiagnostics(valid * distance, search),
         log_evidence=log_evidence,
         log_evidence_error=valid * error,
-        fingerprint=fingerprint,
-        proper=proper,
         method="laplace",
-        layout=target.layout,
+        **target.identity(fingerprint),
         loc=loc,
         spread=spread,
         supports=supports,
@@ -209,6 +211,6 @@ def laplace(
             "The support of one parameter depends on another, which laplace cannot carry back "
             "from the unconstrained scale. Use scale='natural', or bj.mcmc."
         )
-    posterior = _fit(problem.target, problem.start, problem.fingerprint, problem.proper)
+    posterior = _fit(problem.target, problem.start, problem.fingerprint)
     check_finite(problem, posterior.diagnostics.search.status)
     return posterior._warn()

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
-from ..models.target import Layout, Problem, Target
+from ..models.target import Problem, Target
 from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced
 from ..numerics.linalg import solve_lower
@@ -23,7 +24,7 @@ class Search(eqx.Module):
 
     Attributes:
         status: 1 converged, 2 Hessian not positive definite, 3 no finite maximum, 4 stalled,
-            5 nothing finite found.
+            5 nothing finite found, 6 the posterior is improper.
         steps: The number of iterations.
         suspects: Which unconstrained coordinates a failure involves.
     """
@@ -32,10 +33,21 @@ class Search(eqx.Module):
     steps: Array
     suspects: Array
     free: Layout = eqx.field(static=True)
+    flat: bool = eqx.field(static=True, default=False)  # a density under an improper prior
+
+    @property
+    def is_improper(self) -> Array:
+        """Whether the posterior is known to have no finite integral."""
+        is_level = (self.status == Status.SINGULAR) | (self.status == Status.ESCAPING)
+        return (self.status == Status.ENDLESS) | (is_level & self.flat)
 
     def problems(self) -> list[str]:
         names = self.free.describe(self.suspects)
-        return {
+        return ["The posterior is improper."] * bool(self.is_improper) + {
+            Status.ENDLESS: [
+                f"Its density does not fall off in {names}, which are not identified: the data are "
+                "too few, or separated. Give them proper priors."
+            ],
             Status.SINGULAR: [
                 f"The Hessian is not positive definite: {names} are not identified, or only in "
                 "combination. Drop one, give them proper priors, or centre collinear covariates."
@@ -52,7 +64,7 @@ class Search(eqx.Module):
         }.get(Status(int(self.status)), [])
 
 
-def assess(optimum: Optimum, free: Layout) -> Search:
+def assess(optimum: Optimum, target: Target) -> Search:
     """Find the coordinates behind a failure."""
     root, suspects = jax.lax.stop_gradient(optimum.root), optimum.drift != 0
     if root.ndim == 2:
@@ -60,7 +72,9 @@ def assess(optimum: Optimum, free: Layout) -> Search:
         inflation = jnp.sum(solve_lower(root, jnp.eye(len(root))) ** 2, 0) * jnp.sum(root**2, 1)
         inflated = inflation > 1e-4 * jnp.max(inflation)
         suspects = jnp.where(optimum.status == Status.SINGULAR, inflated, suspects)
-    return Search(optimum.status, optimum.steps, suspects & (optimum.status != 1), free)
+    suspects &= optimum.status != Status.CONVERGED
+    flat = target.jacobian and bool(target.improper)
+    return Search(optimum.status, optimum.steps, suspects, target.free, flat)
 
 
 def check_finite(problem: Problem, status: Array) -> None:
@@ -109,7 +123,7 @@ def find_mode(target: Target, start: Array) -> Mode:
     settles = jnp.array([(s.is_bounded(drift) | (drift == 0)).all() for s, drift in drifts]).all()
     on_boundary = (optimum.status == Status.ESCAPING) & settles
     ok = (optimum.status == Status.CONVERGED) | on_boundary
-    valid, search = jnp.where(ok, 1.0, jnp.nan), assess(optimum, target.free)
+    valid, search = jnp.where(ok, 1.0, jnp.nan), assess(optimum, target)
     return Mode(ok, valid * found.values, valid * optimum.value, on_boundary, search, target.layout)
 
 

@@ -10,13 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.draws import Draws
-from ..models.model import Params
-from ..models.target import Layout
-from ..numerics.inputs import MASS, Array, as_key, as_size, checked, is_traced
+from ..distributions.draws import Draws, unchecked_draws
+from ..models.binding import Binding, Layout
+from ..models.data import fingerprint
+from ..models.densities import log_likelihoods, log_priors
+from ..models.model import Params, require_likelihood
+from ..numerics.estimate import Estimate
+from ..numerics.inputs import (
+    MASS,
+    NUMBER,
+    Array,
+    as_key,
+    as_size,
+    checked,
+    is_traced,
+    namespace,
+    on_host,
+)
+from ..numerics.rows import map_rows
+from ..numerics.weights import resample
 from .convergence import effective_size
-from .result import Estimate, Result
+from .result import Result
 from .summary import Summary
+
+MAX_STORED = 2**28
 
 
 class Posterior(Result):
@@ -28,9 +45,11 @@ class Posterior(Result):
         ok: Whether every check passed. `problems` says which did not.
         diagnostics: The numbers behind `ok`.
         method: The route taken.
+        reason: Why `infer` took it.
         log_evidence: The log marginal likelihood, with all constants; NaN if not estimated.
-        log_evidence_error: Its rough error.
+        log_evidence_error: Its standard error, or for a deterministic route a rough bound.
         proper: Whether the prior was proper, or None for a `LogDensity`.
+        improper: The parameters whose priors were not.
         fingerprint: A hash of the observations, or 0 if the model did not single them out.
     """
 
@@ -41,6 +60,8 @@ class Posterior(Result):
     proper: bool | None = eqx.field(static=True)
     method: str = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    improper: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
+    reason: str = eqx.field(static=True, default="", kw_only=True)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -63,7 +84,9 @@ class Posterior(Result):
 
         def derive(one: Posterior) -> Draws:
             values = one._apply(function).astype(float)
-            return Draws(values.reshape(-1, *values.shape[2:]))
+            if not is_traced(values, one.ok) and one.ok:
+                checked(values, "The function at each of the draws", NUMBER)
+            return one._as_draws(values.reshape(-1, *values.shape[2:]))
 
         return self._each(derive)
 
@@ -77,7 +100,7 @@ class Posterior(Result):
                     f"event must return booleans, such as params['x'] > 0, but gave {hits.dtype}. "
                     "For the mean of a quantity use post.map(function).mean()."
                 )
-            return _proportion(hits, jnp.isnan(one._chains()).any())
+            return _proportion(hits, one._weights(), jnp.isnan(one._chains()).any())
 
         return self._each(estimate)
 
@@ -90,18 +113,37 @@ class Posterior(Result):
         ends = {f"{100 * level:.6g}%": row for level, row in zip(levels, quantiles, strict=True)}
         columns = {"mean": mean, "sd": sd, **ends, **dict(zip(self._extras, extras, strict=True))}
         title = f"{self._describe()}: {self._status()}"
-        return Summary(title, self.layout.labels(), columns, self.problems)
+        return Summary(
+            title, self.layout.labels(), columns, [*filter(None, [self.reason]), *self.problems]
+        )
 
-    def to_arviz(self) -> Any:
-        """The draws as ArviZ holds them: a `DataTree`, or `InferenceData` before ArviZ 1."""
+    def to_arviz(self, model: Any = None, data: Any = None) -> Any:
+        """The draws as ArviZ holds them: a `DataTree`, or `InferenceData` before ArviZ 1.
+
+        Weighted draws are resampled. Given the `Model` and its data, the result also has the
+        observations, the log likelihood of each, and the log prior of each parameter.
+        """
         self._require_single("to_arviz")
         try:
             import arviz
         except ImportError:
             raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
-        groups = {"posterior": self.layout.split(np.asarray(self._chains())), **self._groups()}
+        chains = np.asarray(self._equally_weighted())
+        groups = {"posterior": self.layout.split(chains), **self._groups()}
+        if model is not None:
+            binding = self._bind(model, data, "to_arviz", same_observations=True)
+            rows, fits = chains.reshape(-1, chains.shape[-1]), log_likelihoods(binding)
+            refuse_too_many(len(rows), fits.code.shapes.size, "to_arviz")
+            found = {"y": map_rows(fits, rows)}, map_rows(log_priors(binding), rows)
+            groups["log_likelihood"], groups["log_prior"] = jax.tree.map(
+                lambda x: x.reshape(*chains.shape[:2], *x.shape[1:]), found
+            )
+            groups["observed_data"] = {"y": np.asarray(binding.data.observations)}
         if arviz.__version__.startswith("0."):
-            return arviz.from_dict(**groups)
+            priors, exported = groups.pop("log_prior", None), arviz.from_dict(**groups)
+            if priors:
+                exported.add_groups(log_prior=arviz.dict_to_dataset(priors))
+            return exported
         return arviz.from_dict(groups)
 
     def __repr__(self) -> str:
@@ -112,12 +154,62 @@ class Posterior(Result):
     def _repr_html_(self) -> str | None:
         return None if np.ndim(self.ok) else self.summary()._repr_html_()
 
+    def _short_of_accuracy(self) -> list[str]:
+        """The problem of a result that passed its route's own checks."""
+        return [
+            f"The draws are worth only {self.diagnostics.ess:.0f}, too few for the accuracy asked "
+            "of infer. Loosen it, or reparametrise."
+        ]
+
     def _require_single(self, method: str) -> None:
         if is_traced(self) or np.ndim(self.ok):
             raise ValueError(
                 f"{method} needs one concrete posterior. Call it outside jit and vmap, and take "
                 "one from a batch with jax.tree.map(lambda x: x[i], post)."
             )
+
+    def _bind(self, model: Any, data: Any, function: str, same_observations: bool) -> Binding:
+        """The model and data, checked to be those of this posterior."""
+        binding = Binding(require_likelihood(model, function), data)
+        if binding.layout != self.layout:
+            theirs, ours = (dict(zip(*x, strict=True)) for x in (binding.layout, self.layout))
+            raise ValueError(f"The model has the parameters {theirs}, but the posterior {ours}.")
+        if same_observations and not is_traced(binding.data.observations, self.fingerprint):
+            given = fingerprint(binding.data.observations)
+            if not is_traced(given) and np.any(given != np.asarray(self.fingerprint)):
+                raise ValueError(f"{function} needs the observations that the fit was made to.")
+        return binding
+
+    def _pooled(self) -> Array:
+        """The draws of all chains: (draws, entries)."""
+        chains = on_host(self._chains())
+        return chains.reshape(chains.shape[0] * chains.shape[1], chains.shape[2])
+
+    def _weights(self) -> Array:
+        """The weights of `_pooled`, which sum to 1; or None if they are equal."""
+        return None
+
+    def _thinned(self, draws: int | None) -> tuple[Array, Array]:
+        """At most so many of the draws, evenly picked, and their weights."""
+        if np.ndim(self.ok):
+            raise ValueError("This takes one posterior, not a batch: call it under the same vmap.")
+        values, weights = self._pooled(), self._weights()
+        weights = np.full(len(values), 1 / len(values)) if weights is None else on_host(weights)
+        if draws is None or as_size(draws, "draws", 50) >= len(values):
+            return values, weights
+        return namespace(self).asarray(values)[resample(weights, draws, 0.5)], np.full(
+            draws, 1 / draws
+        )
+
+    def _equally_weighted(self) -> Array:
+        """`_chains`, resampled if they have weights."""
+        return self._chains()
+
+    def _as_draws(self, values: Array) -> Draws:
+        return unchecked_draws(values, self._weights())
+
+    def _from_draws(self, name: str) -> Draws:
+        return self._as_draws(self.layout.split(self._pooled())[name])
 
     def _apply(self, function: Callable[[Params], Array]) -> Array:
         """A function's value at every draw, in the shape (chains, draws, ...)."""
@@ -151,16 +243,37 @@ class Posterior(Result):
     def _chains(self) -> Array:
         """Draws that stand for the posterior, the same at each call: (chains, draws, entries)."""
 
-    @abc.abstractmethod
     def _statistics(self, levels: Array) -> tuple[Array, Array, Array, tuple[Array, ...]]:
         """Means, sds, quantiles and the `_extras`, of every entry."""
+        rows = (_table(self._marginal(name), levels) for name in self.names)
+        table = np.concatenate([np.zeros((5, 0)), *rows], 1)
+        return table[0], table[1], table[2:], ()
+
+
+def refuse_too_many(draws: int, size: int, function: str) -> None:
+    if draws * size > MAX_STORED:
+        raise ValueError(
+            f"{draws:,} draws × {size:,} values is more than the {MAX_STORED:,} numbers that "
+            f"{function} stores. Ask for fewer draws."
+        )
 
 
 @jax.jit
-def _proportion(hits: Array, undefined: Array) -> Estimate:
+def _table(law: Distribution, levels: Array) -> Array:
+    quantiles = law.quantile(levels.reshape(3, *[1] * len(law.draw_shape)))
+    return jnp.concatenate([law.mean()[None], law.sd()[None], quantiles]).reshape(5, -1)
+
+
+@jax.jit
+def _proportion(hits: Array, weights: Array, undefined: Array) -> Estimate:
     series = jnp.moveaxis(hits.astype(float), (0, 1), (-2, -1))
-    count, value = hits.shape[0] * hits.shape[1], series.mean((-2, -1))
+    if weights is None:
+        count, value = hits.shape[0] * hits.shape[1], series.mean((-2, -1))
+        size = jnp.nan_to_num(effective_size(series), nan=count)
+        variance = value * (1 - value) / size
+    else:
+        value, count = series[..., 0, :] @ weights, 1 / jnp.sum(weights**2)
+        size, variance = count, (series[..., 0, :] - value[..., None]) ** 2 @ weights**2
     # An event that never or always happened is still uncertain by about one draw.
-    variance = jnp.maximum(value * (1 - value), 1 / count)
-    error = jnp.sqrt(variance / jnp.nan_to_num(effective_size(series), nan=count))
+    error = jnp.sqrt(jnp.maximum(variance, 1 / count / size))
     return Estimate(jnp.where(undefined, jnp.nan, value), jnp.where(undefined, jnp.nan, error))

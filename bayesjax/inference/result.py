@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..numerics.estimate import Estimate as Estimate  # stored pickles look for it here
 from ..numerics.inputs import Array, is_traced
 
 _OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
@@ -58,28 +59,3 @@ class Result(eqx.Module):
         if np.ndim(self.ok):
             return f"batch of shape {self.ok.shape}, {np.sum(np.asarray(self.ok))} ok"
         return "ok" if self.ok else "NOT ok"
-
-
-def show(result: Any, **fields: Array) -> str:
-    """A short repr: six digits for single numbers, and arrays as they print."""
-    digits = "" if is_traced(result) or np.ndim(next(iter(fields.values()))) else ".6g"
-    shown = ", ".join(f"{name}={value:{digits}}" for name, value in fields.items())
-    return f"{type(result).__name__}({shown})"
-
-
-class Estimate(eqx.Module):
-    """A number with its standard error. Unpacks as `value, error`, and converts with `float`."""
-
-    value: Array
-    error: Array
-
-    def __float__(self) -> float:
-        return float(self.value)
-
-    def __iter__(self) -> Any:
-        return iter((self.value, self.error))
-
-    def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.value):
-            return show(self, value=self.value, error=self.error)
-        return f"{self.value:.4g} ± {self.error:.2g}"

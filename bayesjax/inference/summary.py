@@ -10,8 +10,8 @@ _MAX_ROWS = 60
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Summary:
-    """A row for each entry of each parameter. `summary["mean"]` is a column as an array."""
+class Table:
+    """Labelled rows that print as text or HTML. `table["mean"]` is a column as an array."""
 
     title: str
     labels: list[str]
@@ -27,16 +27,7 @@ class Summary:
         return pandas.DataFrame(self.columns, index=self.labels)
 
     def _cell(self, column: str, row: int) -> str:
-        value, sd = self.columns[column][row], self.columns["sd"][row]
-        if column in ("ess_bulk", "ess_tail", "r_hat"):
-            return f"{value:.{3 * (column == 'r_hat')}f}"
-        if not (0 < sd < np.inf and np.isfinite(value)):
-            return f"{value:.4g}"
-        # Three digits of the sd, and the same decimal place for the rest of its row.
-        place = int(np.floor(np.log10(sd))) - 2
-        if -8 <= place <= 4:
-            return f"{value:.{max(-place, 0)}f}"
-        return f"{value:.{int(np.clip(np.log10(abs(value) or sd) - place, 0, 16))}e}"
+        return f"{self.columns[column][row]:.{2 if column.endswith('error') else 6}g}"
 
     def _rows(self) -> list[list[str]]:
         count, half = len(self.labels), _MAX_ROWS // 2
@@ -63,3 +54,19 @@ class Summary:
         body = "".join(f"<tr>{wrap('th', row[:1])}{wrap('td', row[1:])}</tr>" for row in rows)
         head = f"{wrap('caption', [self.title])}<thead><tr>{wrap('th', header)}</tr></thead>"
         return f"<table>{head}<tbody>{body}</tbody></table>{wrap('p', self.notes)}"
+
+
+class Summary(Table):
+    """A row for each entry of each parameter, rounded by its sd."""
+
+    def _cell(self, column: str, row: int) -> str:
+        value, sd = self.columns[column][row], self.columns["sd"][row]
+        if column in ("ess_bulk", "ess_tail", "r_hat"):
+            return f"{value:.{3 * (column == 'r_hat')}f}"
+        if not (0 < sd < np.inf and np.isfinite(value)):
+            return f"{value:.4g}"
+        # Three digits of the sd, and the same decimal place for the rest of its row.
+        place = int(np.floor(np.log10(sd))) - 2
+        if -8 <= place <= 4:
+            return f"{value:.{max(-place, 0)}f}"
+        return f"{value:.{int(np.clip(np.log10(abs(value) or sd) - place, 0, 16))}e}"

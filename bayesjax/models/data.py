@@ -1,5 +1,6 @@
 """Data as users hold them, turned into arrays that a traced function can use."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
@@ -99,6 +100,11 @@ class Data:
         if isinstance(self.value, dict):
             return self.value.get("y")
         return self.value if isinstance(self.value, jax.Array | int | float) else None
+
+    def copies(self, shape: tuple[int, ...]) -> float:
+        """How many observations share each element of a law whose draws have this shape."""
+        y = self.observations
+        return 1.0 if y is None else np.size(y) / max(math.prod(shape), 1)
 
 
 def fingerprint(observations: Array) -> Array:

@@ -33,6 +33,15 @@ class Flat(eqx.Module):
         box: Any = getattr(self.support, "within", self.support)
         return isinstance(box, Simplex) or not (box.lower is None or box.upper is None)
 
+    def sample(self, key: Array) -> Array:
+        """One draw, if the support is bounded."""
+        box: Any = getattr(self.support, "within", self.support)
+        if isinstance(box, Simplex):
+            gaps = jax.random.exponential(key, box.shape)
+            return gaps / gaps.sum(-1, keepdims=True)
+        draw = jax.random.uniform(key, box.shape, float, box.lower, box.upper)
+        return draw if box is self.support else jnp.sort(draw)
+
     def log_prob(self, value: Array) -> Array:
         """Minus the log volume of the support if that is finite, and else 0."""
         if not self.is_proper:
@@ -46,6 +55,47 @@ class Flat(eqx.Module):
         return rows * orderings - log_volume
 
 
+class Jeffreys(eqx.Module):
+    """Jeffreys' prior: √det I, with I the expected Fisher information of the model's likelihood.
+
+    It is invariant to reparametrisation. It has no normalising constant, so counts as improper.
+
+    Args:
+        supports: A dict of supports, for the whole prior of a `Model`; or one support, for one
+            entry in a dict of priors.
+        blocks: For the independence form, lists of names, or "each". The prior is the product of
+            each block's own, with the other parameters held fixed.
+        at: Where to hold them. It is needed only if the shape of a block's prior depends on that.
+
+    >>> model = bj.Model(bj.Jeffreys({"p": bj.bounded(0, 1)}), lambda p: bj.Binomial(20, p["p"]))
+    >>> print(f"{bj.map_estimate(model, {'y': 4}).params['p']:.6f}")  # of Beta(4.5, 16.5)
+    0.184211
+    """
+
+    supports: Any
+    at: Any
+    names: tuple[str, ...] = eqx.field(static=True)
+    blocks: tuple[tuple[str, ...], ...] = eqx.field(static=True)
+
+    def __init__(self, supports: Any, blocks: Any = None, at: Any = None) -> None:
+        self.names = tuple(supports) if isinstance(supports, Mapping) else ()
+        self.supports, self.at = tuple(supports.values()) if self.names else (supports,), at
+        if not all(isinstance(each, Support) for each in self.supports):
+            raise TypeError(f"Jeffreys takes supports, such as bj.real(3), but got {supports!r}.")
+        blocks = [self.names] if blocks is None else self.names if blocks == "each" else blocks
+        self.blocks = tuple((b,) if isinstance(b, str) else tuple(b) for b in blocks)
+        if sorted(sum(self.blocks, ())) != sorted(self.names):
+            raise ValueError(f"blocks must hold each of {list(self.names)} once, not {blocks!r}.")
+
+
+class _Unweighted(Flat):
+    """The place of a parameter under Jeffreys' prior, whose density the `Target` adds."""
+
+    @property
+    def is_proper(self) -> bool:
+        return False
+
+
 def support_of(entry: Any) -> Support:
     """The support of a prior, or the support itself."""
     return getattr(entry, "support", entry)
@@ -57,7 +107,7 @@ class _Later(eqx.Module):
     function: Callable[..., Any] = eqx.field(static=True)
 
 
-def _call(function: Callable[..., Any], params: Params, data: Data, names: tuple[str, ...]) -> Any:
+def call(function: Callable[..., Any], params: Params, data: Data, names: tuple[str, ...]) -> Any:
     """Call a user's function of `(params, data)` or of `params`, and explain unknown names."""
     try:
         signature = list(inspect.signature(function).parameters.values())
@@ -94,7 +144,7 @@ class AbstractModel(eqx.Module):
     entries: tuple[Any, ...]
 
     def _set_parameters(self, entries: Mapping[str, Any], argument: str) -> None:
-        if not isinstance(entries, Mapping) or not entries:
+        if not isinstance(entries, Mapping):
             raise TypeError(f"{argument} must be a dict with an entry for each parameter.")
         self.names = tuple(entries)
         self.entries = tuple(
@@ -106,14 +156,23 @@ class AbstractModel(eqx.Module):
     def is_hierarchical(self) -> bool:
         return any(isinstance(entry, _Later) for entry in self.entries)
 
-    def unfold(self, choose: Callable[[str, Support], Array], data: Data) -> tuple[Params, list]:
-        """Walk through the parameters in order, letting `choose` give each a value."""
+    @property
+    def labels(self) -> Mapping[str, tuple[str, ...]]:
+        """For a vector of real parameters, the names under which results show its entries."""
+        return {}
+
+    def encode(self, data: Any) -> Any:
+        """The data that the model's functions see."""
+        return data
+
+    def unfold(self, choose: Callable[[str, Any], Array], data: Data) -> tuple[Params, list]:
+        """Walk through the parameters in order, letting `choose` give each a value from its entry."""
         params: Params = {}
         entries = []
         for name, entry in zip(self.names, self.entries, strict=True):
             if isinstance(entry, _Later):
-                entry = self._check_entry(name, _call(entry.function, params, data, self.names))
-            params[name] = choose(name, support_of(entry))
+                entry = self._check_entry(name, call(entry.function, params, data, self.names))
+            params[name] = choose(name, entry)
             entries.append(entry)
         return params, entries
 
@@ -121,12 +180,12 @@ class AbstractModel(eqx.Module):
     def _check_entry(self, name: str, entry: Any) -> Any: ...
 
     @abc.abstractmethod
-    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
-        """The arrays that sum to the log density, by descriptions. The likelihood comes last."""
+    def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
+        """The arrays that sum to the log density, the likelihood last; and its law, if any."""
 
     @abc.abstractmethod
-    def is_proper(self, entries: list) -> bool | None:
-        """Whether the prior integrates to 1, or None if that is not known."""
+    def is_proper(self, entry: Any) -> bool | None:
+        """Whether a parameter's prior integrates to 1, or None if that is not known."""
 
 
 class LogDensity(AbstractModel):
@@ -154,14 +213,14 @@ class LogDensity(AbstractModel):
             )
         return entry
 
-    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
-        value = _call(self.function, params, data, self.names)
+    def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
+        value = call(self.function, params, data, self.names)
         if value is None or np.shape(value) != ():
             found = "None" if value is None else f"shape {np.shape(value)}: sum its terms"
             raise ValueError(f"The log density must return a scalar, but returned {found}.")
-        return {"The log density": as_float(value, "The log density")}
+        return {"The log density": as_float(value, "The log density")}, None
 
-    def is_proper(self, entries: list) -> bool | None:
+    def is_proper(self, entry: Any) -> bool | None:
         return None
 
 
@@ -171,7 +230,7 @@ class Model(AbstractModel):
     Args:
         prior: For each parameter a continuous distribution, whose shape and support the parameter
             takes; or `Flat(support)`; or a function of the earlier parameters (and optionally the
-            data) that returns either.
+            data) that returns either; or `Jeffreys(support)`. Or one `Jeffreys` for them all.
         likelihood: `(params, data) -> Distribution`: the law of `data["y"]`.
 
     >>> model = bj.Model({"p": bj.Beta(1, 1)}, lambda params, data: bj.Binomial(20, params["p"]))
@@ -180,17 +239,29 @@ class Model(AbstractModel):
     """
 
     likelihood: Callable[..., Distribution] = eqx.field(static=True)
+    blocks: tuple[tuple[str, ...], ...] = eqx.field(static=True)  # of Jeffreys' prior
+    held: Any  # its `at`
 
-    def __init__(self, prior: Mapping[str, Any], likelihood: Callable[..., Distribution]) -> None:
+    def __init__(self, prior: Any, likelihood: Callable[..., Distribution]) -> None:
         if not callable(likelihood):
             raise TypeError("likelihood must be a function (params, data) -> Distribution.")
-        self.likelihood = likelihood
+        self.likelihood, self.blocks, self.held = likelihood, (), None
+        if isinstance(prior, Jeffreys) and prior.names:
+            self.blocks, self.held = prior.blocks, prior.at
+            prior = dict(zip(prior.names, map(_Unweighted, prior.supports), strict=True))
+        elif isinstance(prior, Mapping):
+            prior = dict(prior)
+            for name, entry in prior.items():
+                if isinstance(entry, Jeffreys) and not entry.names:
+                    self.blocks, self.held = (*self.blocks, (name,)), entry.at or self.held
+                    prior[name] = _Unweighted(*entry.supports)
         self._set_parameters(prior, "prior")
 
     @property
     def prior(self) -> dict[str, Any]:
         entries = (getattr(entry, "function", entry) for entry in self.entries)
-        return dict(zip(self.names, entries, strict=True))
+        shown = (Jeffreys(x.support) if isinstance(x, _Unweighted) else x for x in entries)
+        return dict(zip(self.names, shown, strict=True))
 
     def _check_entry(self, name: str, entry: Any) -> Any:
         if not isinstance(entry, Distribution | Flat):
@@ -207,15 +278,16 @@ class Model(AbstractModel):
 
     def law(self, params: Params, data: Data) -> Distribution:
         """The distribution of the observations."""
-        law = _call(self.likelihood, params, data, self.names)
+        law = call(self.likelihood, params, data, self.names)
         if not isinstance(law, Distribution):
             raise TypeError(
                 f"likelihood must return a distribution, but returned a {type(law).__name__}. "
-                "For a function that returns a log density, use bj.LogDensity."
+                "For a density of your own, use bj.Custom or bj.LogDensity."
             )
         return law
 
-    def terms(self, params: Params, entries: list, data: Data) -> dict[str, Array]:
+    def observe(self, params: Params, data: Data) -> tuple[Distribution, Array]:
+        """The law and the observations, checked against each other."""
         if data.observations is None:
             raise ValueError(
                 data.unusable.get("y", 'A Model needs its observations in data["y"], but got none.')
@@ -230,14 +302,30 @@ class Model(AbstractModel):
             )
         if not is_traced(y):
             _check_observations(law, np.asarray(y))
-        priors = {
+        return law, y
+
+    def log_priors(self, params: Params, entries: list) -> dict[str, Array]:
+        return {
             f"The log prior of {name!r}": entry.log_prob(params[name])
             for name, entry in zip(self.names, entries, strict=True)
         }
-        return {**priors, "The log likelihood of data['y']": law.log_prob(y)}
 
-    def is_proper(self, entries: list) -> bool | None:
-        return all(getattr(entry, "is_proper", True) for entry in entries)
+    def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
+        law, y = self.observe(params, data)
+        fit = {"The log likelihood of data['y']": law.log_prob(y)}
+        return self.log_priors(params, entries) | fit, law
+
+    def is_proper(self, entry: Any) -> bool | None:
+        return getattr(entry, "is_proper", True)
+
+
+def require_likelihood(model: Any, function: str) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"{function} needs a bj.Model, which has a likelihood apart from its prior, but got a "
+            f"{type(model).__name__}."
+        )
+    return model
 
 
 def _check_observations(law: Distribution, y: np.ndarray) -> None:

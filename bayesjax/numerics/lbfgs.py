@@ -94,7 +94,7 @@ def lbfgs(objective: Objective, start: Array) -> Optimum:
             [Status.NOT_FINITE, Status.CONVERGED, Status.ESCAPING],
             jnp.where(count + 1 < _ROUNDS, Status.RUNNING, Status.STALLED),
         )
-        drift = jnp.sign(step) * (gradient * step > 1e-3 * gain)
+        drift = step * (gradient * step > 1e-3 * gain)
         return count + 1, Optimum(x, value, scale, drift, status, best.steps + steps)
 
     _, start = lax.while_loop(

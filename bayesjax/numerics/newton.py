@@ -18,6 +18,7 @@ Objective = Callable[[Array], Array]
 _MAX_STEPS = 300
 # The least squared pivot of a unit-diagonal Hessian that rounding cannot explain.
 SINGULAR = 1e-12
+LEAST_DAMPING = 1e-10
 
 
 class Status(enum.IntEnum):
@@ -27,13 +28,14 @@ class Status(enum.IntEnum):
     ESCAPING = 3  # the value levels off while the point runs away
     STALLED = 4  # no progress, or no end to it
     NOT_FINITE = 5  # no point with a finite value and derivatives was found
+    ENDLESS = 6  # never from the search: set by callers that find exp(value) has no integral
 
 
 class Optimum(NamedTuple):
     point: Array
     value: Array
     root: Array  # lower Cholesky factor of minus the Hessian; its rough diagonal if that is too big
-    drift: Array  # ±1 for the coordinates that the last step moved, else 0
+    drift: Array  # the last step, with 0 for the coordinates that it hardly moved
     status: Array
     steps: Array
 
@@ -56,7 +58,7 @@ def derivatives(objective: Objective, x: Array, width: int) -> tuple[Array, Arra
     return value, gradient, -hessian
 
 
-def _scatter(count: Array, size: int) -> Array:
+def scatter(count: Array, size: int) -> Array:
     """A fixed direction without symmetries, different for each `count`."""
     phase = np.sqrt(np.arange(2, size + 2) * np.pi) * (count + 1.0)
     return 2 * (phase - jnp.floor(phase)) - 1
@@ -64,7 +66,7 @@ def _scatter(count: Array, size: int) -> Array:
 
 def finite_start(attempt: Array, size: int) -> Array:
     """The offset to try when the first `attempt` points were not finite: ever further out."""
-    return _scatter(attempt, size) * jnp.exp(0.25 * attempt)
+    return scatter(attempt, size) * jnp.exp(0.25 * attempt)
 
 
 def _damped_root(curvature: Array) -> tuple[Array, Array, Array]:
@@ -75,7 +77,9 @@ def _damped_root(curvature: Array) -> tuple[Array, Array, Array]:
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, damping, _ = state
-        damping = jnp.where(damping < 1e-9, 1e-10 + 1e6 * damping, damping * (4 + damping / 16))
+        damping = jnp.where(
+            damping < 1e-9, LEAST_DAMPING + 1e6 * damping, damping * (4 + damping / 16)
+        )
         damping = jnp.maximum(damping, 0.0)
         root = cholesky(unit + damping * jnp.eye(len(unit)))
         return root, damping, jnp.all(jnp.diagonal(root) ** 2 > SINGULAR)
@@ -126,9 +130,9 @@ def _arrive(state: _State, x: Array, value: Array, gradient: Array, curvature: A
         [Status.CONVERGED, Status.ESCAPING, Status.SINGULAR],
         Status.RUNNING,
     )
-    moves = jnp.sign(step) * ((step * scale) ** 2 > 1e-3 * gain)
+    moves = step * ((step * scale) ** 2 > 1e-3 * gain)
     drift = jnp.where((status == Status.RUNNING) & (gain > 0), moves, state.best.drift)
-    step = jnp.where(on_saddle, 0.1 * _scatter(state.kicks, len(x)) / scale, step)
+    step = jnp.where(on_saddle, 0.1 * scatter(state.kicks, len(x)) / scale, step)
     best = Optimum(x, value, root, drift, status, state.best.steps)
     return _State(best, step, gain, log_det, on_saddle, fading, state.kicks + on_saddle)
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .inputs import Array
+from .inputs import Array, is_traced
 
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -137,7 +137,7 @@ class Code(_Digest):
     """The operations of a traced function, with calls inlined. Equal code computes the same."""
 
     def __init__(self, closed: Any, shapes: Any) -> None:
-        self.tree = jax.tree.structure(shapes)
+        self.shapes, self.tree = shapes, jax.tree.structure(shapes)
         super().__init__((_digest(closed, lifted=True, rules=True), self.tree))
         jaxpr, _ = _split(closed)
         # The jaxpr's parts, and not itself, so that a cached program keeps no data alive.
@@ -227,6 +227,10 @@ class Program(eqx.Module):
     code: Code = eqx.field(static=True)
     constants: tuple[Array, ...]
 
+    @property
+    def width(self) -> int:
+        return self.code.width
+
     def prepare(self, **overrides: Callable[..., Any]) -> Callable[[Array], Any]:
         """Do the array work that depends on the constants alone, and return the rest.
 
@@ -277,6 +281,29 @@ class Program(eqx.Module):
                 last = start.max(initial=-1) + eqn.params["slice_sizes"][axis] - 1
                 rows.append([start.min(initial=0), last, operand.aval.shape[axis]])
         return jnp.array(rows).reshape(-1, 3)
+
+
+class Frozen(_Digest):
+    """A user's function of single numbers, traced now, as a static value that compares by content.
+
+    An argument that is two unsigned words reaches the function as a random key.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str, *examples: Array) -> None:
+        def call(*args: Array) -> Array:
+            keyed = (jax.random.wrap_key_data(x) if x.ndim else x for x in args)
+            return jnp.asarray(function(*keyed), float)
+
+        self._closed, self._count = jax.make_jaxpr(call)(*examples), len(examples)
+        if is_traced(self._closed.consts) or self._closed.out_avals[0].shape:
+            raise TypeError(
+                f"{name} must map single numbers to one number, and may use parameters and data "
+                f"only through its arguments: pass them after {name}, as in Custom(f, mu, sigma)."
+            )
+        super().__init__((_digest(self._closed, lifted=False, rules=True),))
+
+    def __call__(self, *args: Array) -> Array:
+        return core.jaxpr_as_fun(self._closed)(*args[: self._count])[0]
 
 
 @functools.lru_cache(maxsize=256)

@@ -98,7 +98,7 @@ def test_modes_of_unequal_width_far_from_the_origin():
 
 
 def test_an_improper_posterior_is_not_ok():
-    with pytest.warns(bj.InferenceWarning, match=r"may be improper.*x\[0\], x\[1\]"):
+    with pytest.warns(bj.InferenceWarning, match=r"is improper.*x\[0\], x\[1\]"):
         assert not bj.mcmc(KEY, density(lambda x: -(x.sum() ** 2), 2), draws=200).ok
 
 

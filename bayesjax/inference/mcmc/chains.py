@@ -25,19 +25,25 @@ from ...numerics.compiling import FUSING_OPTIONS, Compiled, can_fuse, fused, gat
 from ...numerics.inputs import Array
 from ...numerics.loops import on_cpu, select
 from ...numerics.splitmix import fast_key
-from .kernels import Kernel, jump
-from .whitening import Whitening, refit
+from ..whitening import Whitening, refit, refit_to_draws
+from .kernels import Block, jump, sweep
 
-STATISTICS = ("lp", "energy", "diverging", "n_steps", "acceptance_rate")
+STATISTICS = ("lp", "energy", "diverging", "n_steps")  # then each block's acceptance rate
 _SECONDS_PER_CALL = 0.2
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    name: str
+    blocks: tuple[Block, ...]
     windows: tuple[int, ...]  # of warm-up; the whitening is refitted after each but the last
-    acceptance: float
+    acceptance: tuple[float, ...]  # to adapt each block to
     draws: int
     thin: int = 1
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether each draw comes with the gradient of the whole log density."""
+        return self.blocks[0].is_hamiltonian and self.blocks[0].positions is None
 
 
 class Run(NamedTuple):
@@ -50,7 +56,7 @@ class Run(NamedTuple):
 class _Chain(NamedTuple):
     position: Array
     gradient: Array
-    scalars: Array  # the log density, then the state of dual averaging
+    scalars: Array  # the log density, then the state of dual averaging for each block
     key: Array  # the user's key data, the chain's number, and the transitions made so far
 
 
@@ -59,11 +65,11 @@ class _Stage(NamedTuple):
 
     whitening: Whitening
     modes: Array  # None unless chains jump between modes
-    settings: Array  # target acceptance (0 while sampling), thinning, number of modes
+    settings: Array  # thinning, number of modes, then the target acceptances (0 while sampling)
+    blocks: tuple[Block, ...]
 
 
 def _advance(
-    kernel: Kernel,
     rows: int,
     fuse: bool,
     target: Target,
@@ -81,47 +87,52 @@ def _advance(
         return lambda z: free_density(stage.whitening.to_free(z))
 
     log_density = whitened(gather=gather_without_scatter)
-    if not (fuse := fuse and can_fuse(jax.grad(log_density), chain.position)):
+    first = stage.blocks[0]
+    inner = (
+        jax.grad(log_density) if first.is_hamiltonian or stage.modes is not None else log_density
+    )
+    fuse = fuse and first.positions is None and not first.programs
+    if not (fuse := fuse and can_fuse(inner, chain.position)):
         log_density = whitened()
-    acceptance, (thin, modes) = stage.settings[0], stage.settings[1:].astype(int)
-    key, adapting = fast_key(chain.key[:-1]), acceptance > 0
+    (thin, modes), acceptance = stage.settings[:2].astype(int), stage.settings[2:]
+    key, adapting = fast_key(chain.key[:-1]), acceptance[0] > 0
+    kernel = sweep(stage.blocks, log_density, stage.whitening)
     _, adapt, _ = dual_averaging_adaptation(acceptance)
 
     def transition(i: Array, carry: tuple[Any, Any, Array, Array]) -> tuple[Any, Any, Array, Array]:
         state, tuning, diverged, buffer = carry
         step_key = jax.random.fold_in(key, chain.key[-1] + i)
-        state, info = kernel(step_key, state, log_density, jnp.exp(tuning.log_step_size))
+        state, info = kernel(step_key, state, jnp.exp(tuning.log_step_size))
         if stage.modes is not None:
             jumped = jump(jax.random.fold_in(step_key, 99), state, log_density, stage.modes, modes)
             state = select(adapting, state, jumped)
         tuning = select(adapting, adapt(tuning, info.acceptance_rate), tuning)
-        diverged = info.is_divergent | (diverged & (i % thin > 0))
-        extras = [state.logdensity, info.energy, diverged, info.num_integration_steps]
-        statistics = jnp.array([*extras, info.acceptance_rate], float)
-        row = jnp.concatenate([statistics, state.position, state.logdensity_grad])
+        diverged = info.diverging | (diverged & (i % thin > 0))
+        extras = jnp.array([state.logdensity, info.energy, diverged, info.n_steps], float)
+        row = jnp.concatenate([extras, info.acceptance_rate, state.position, state.logdensity_grad])
         return state, tuning, diverged, lax.dynamic_update_index_in_dim(buffer, row, i // thin, 0)
 
     def loop(carry: Any) -> Any:
         return lax.fori_loop(0, count * thin, transition, carry)
 
     state = HMCState(chain.position, chain.scalars[0], chain.gradient)
-    buffer = jnp.zeros((rows, len(STATISTICS) + 2 * len(chain.position)))
-    carry = state, Tuning(*chain.scalars[1:]), jnp.array(False), buffer
+    buffer = jnp.zeros((rows, len(STATISTICS) + len(acceptance) + 2 * len(chain.position)))
+    carry = state, Tuning(*chain.scalars[1:].reshape(5, -1)), jnp.array(False), buffer
     (state, tuning, _, buffer), witness = fused(loop, carry) if fuse else (loop(carry), None)
-    scalars = jnp.array([state.logdensity, *tuning])
+    scalars = jnp.concatenate([state.logdensity[None], *tuning])
     next_key = jnp.concatenate([chain.key[:-1], chain.key[-1:] + count * thin])
     return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer, witness
 
 
-_advance_one = Compiled(_advance, static_argnums=(0, 1, 2), **FUSING_OPTIONS)
+_advance_one = Compiled(_advance, static_argnums=(0, 1), **FUSING_OPTIONS)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _advance_all(
-    kernel: Kernel, rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
+    rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
     def one(chain: _Chain) -> tuple[_Chain, Array]:
-        return _advance(kernel, rows, False, target, stage, chain, count)[:2]
+        return _advance(rows, False, target, stage, chain, count)[:2]
 
     return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
 
@@ -129,15 +140,15 @@ def _advance_all(
 _unfusable: weakref.WeakSet = weakref.WeakSet()
 
 
-def _compile(kernel: Kernel, rows: int, target: Target, stage: _Stage, chain: _Chain) -> bool:
+def _compile(rows: int, target: Target, stage: _Stage, chain: _Chain) -> bool:
     """Compile the loop before the threads need it, and say whether XLA accepted it fused."""
     if target.program.code not in _unfusable:
         try:
-            _advance_one(kernel, rows, True, target, stage, chain, 0)
+            _advance_one(rows, True, target, stage, chain, 0)
             return True
         except jax.errors.JaxRuntimeError:
             _unfusable.add(target.program.code)
-    _advance_one(kernel, rows, False, target, stage, chain, 0)
+    _advance_one(rows, False, target, stage, chain, 0)
     return False
 
 
@@ -190,17 +201,17 @@ class Host:
         return jax.device_get(chain), np.concatenate(pieces, -2)
 
     def advance(
-        self, kernel: Kernel, target: Target, stage: _Stage, chains: _Chain, count: int
+        self, target: Target, stage: _Stage, chains: _Chain, count: int
     ) -> tuple[_Chain, Array]:
         size = chains.position.shape[1]
         rows = int(np.clip(2**19 // size, 1, 1000))
-        columns = len(STATISTICS) + size * (2 if stage.settings[0] > 0 else 1)
+        columns = len(STATISTICS) + len(stage.blocks) + size * (2 if stage.settings[2] > 0 else 1)
         groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if on_cpu() else [chains]
-        step = functools.partial(_advance_all, kernel, rows, target, stage)
+        step = functools.partial(_advance_all, rows, target, stage)
         if on_cpu():
             if self.done == 0:
-                self.fuse = _compile(kernel, rows, target, stage, groups[0])
-            step = functools.partial(_advance_one, kernel, rows, self.fuse, target, stage)
+                self.fuse = _compile(rows, target, stage, groups[0])
+            step = functools.partial(_advance_one, rows, self.fuse, target, stage)
         futures = [self.pool.submit(self._drive, step, x, count, rows, columns) for x in groups]
         while concurrent.futures.wait(futures, timeout=0.1).not_done:
             self._show()
@@ -210,8 +221,9 @@ class Host:
 
 
 def _restart_tuning(chains: _Chain, log_step: Array, xp: Any) -> _Chain:
-    """Dual averaging as BlackJAX starts it, at one step size for all chains."""
-    tuning = xp.stack([log_step, log_step, xp.ones(()), xp.zeros(()), log_step + np.log(10)])
+    """Dual averaging as BlackJAX starts it, at one step size for each block of all chains."""
+    zeros = xp.zeros_like(log_step)
+    tuning = xp.concatenate([log_step, log_step, zeros + 1, zeros, log_step + np.log(10)])
     scalars = xp.concatenate([chains.scalars[:, :1], xp.tile(tuning, (len(chains.key), 1))], 1)
     return chains._replace(scalars=scalars)
 
@@ -229,33 +241,40 @@ def run_chains(
 
     Without a `host`, all of it is one traced loop.
     """
-    xp, (number, size), first = np if host else jnp, starts.shape, len(STATISTICS)
+    xp, (number, size), blocks = np if host else jnp, starts.shape, len(plan.blocks)
+    first = len(STATISTICS) + blocks
     numbers = np.stack([np.arange(number), np.zeros(number, int)], 1)
     keys = xp.concatenate([xp.tile(key_data.astype(int), (number, 1)), numbers], 1)
     # Any finite first proposal beats this log density, so no gradient is needed to begin.
     scalars = xp.full((number, 1), -1e300)
     chains = _Chain(whitening.from_free(starts), xp.zeros_like(starts), scalars, keys)
-    chains = _restart_tuning(chains, xp.log(xp.asarray(0.5)), xp)
+    chains = _restart_tuning(chains, xp.full(blocks, np.log(0.5)), xp)
     lengths = np.array([*plan.windows, plan.draws])
 
     def window(carry: tuple[Any, ...], index: Array) -> tuple[Any, ...]:
         chains, whitening, _ = carry
         count, warming = xp.asarray(lengths)[index], index < len(plan.windows)
-        acceptance, thin = xp.where(warming, plan.acceptance, 0.0), xp.where(warming, 1, plan.thin)
-        settings = xp.stack([acceptance, thin, 0 if modes is None else len(modes)])
-        stage = _Stage(whitening, None if modes is None else whitening.from_free(modes), settings)
+        thin = xp.where(warming & plan.has_gradients, 1, plan.thin)
+        counts = xp.stack([thin, 0 if modes is None else len(modes)])
+        settings = xp.concatenate([counts, warming * xp.asarray(plan.acceptance)])
+        places = None if modes is None else whitening.from_free(modes)
+        stage = _Stage(whitening, places, settings, plan.blocks)
         if host:
-            chains, records = host.advance(plan.kernel, target, stage, chains, int(count))
+            chains, records = host.advance(target, stage, chains, int(count))
         else:
-            chains, records = _advance_all(plan.kernel, max(lengths), target, stage, chains, count)
-        chains = _restart_tuning(chains, chains.scalars[:, 2].mean(), xp)
+            chains, records = _advance_all(max(lengths), target, stage, chains, count)
+        chains = _restart_tuning(chains, chains.scalars[:, 1 + blocks : 1 + 2 * blocks].mean(0), xp)
         refitting = index < len(plan.windows) - 1
         if len(plan.windows) == 1 or (host and not refitting):
             return chains, whitening, records
         # The start of a window still remembers the last whitening, or the starting point.
         row = xp.arange(records.shape[1])[None, :, None]
         weights = ((row >= count // 5) & (row < count)).astype(float)
-        new = refit(whitening, records[..., first:-size], records[..., -size:], weights)
+        z, gradients = records[..., first:-size], records[..., -size:]
+        if plan.has_gradients:
+            new = refit(whitening, z, gradients, weights)
+        else:
+            new = refit_to_draws(whitening, z, weights)
         new = new if host else select(refitting, new, whitening)
         chains = chains._replace(
             position=new.from_free(whitening.to_free(chains.position)),
@@ -265,7 +284,7 @@ def run_chains(
 
     carry: Any = chains, whitening, None
     if host:
-        host.begin(plan.kernel.__name__.upper(), number * int(lengths.sum()))
+        host.begin(plan.name.upper(), number * int(lengths.sum()))
         for index in np.arange(len(lengths)):
             carry = window(carry, index)
     else:
@@ -273,5 +292,10 @@ def run_chains(
         carry = lax.fori_loop(0, len(lengths), lambda index, carry: window(carry, index), carry)
     chains, whitening, records = carry
     statistics = {name: records[:, : plan.draws, i] for i, name in enumerate(STATISTICS)}
+    rates, steps = (
+        records[:, : plan.draws, first - blocks : first],
+        chains.scalars[0, 1 : 1 + blocks],
+    )
+    statistics["acceptance_rate"] = rates if plan.name == "gibbs" else rates[..., 0]
     z = records[:, : plan.draws, first : first + size]
-    return Run(z, whitening, statistics, xp.exp(chains.scalars[0, 1]))
+    return Run(z, whitening, statistics, xp.exp(steps if plan.name == "gibbs" else steps[0]))

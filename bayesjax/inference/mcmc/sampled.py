@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...distributions.base import Distribution
-from ...distributions.draws import Draws
 from ...models.model import Params
-from ...numerics.inputs import Array, namespace, on_host
+from ...numerics.inputs import Array, namespace
 from ...numerics.newton import Status
 from ..modes import Search
 from ..posterior import Posterior
-from .survey import MAX_MODES
+from ..survey import MAX_MODES
 
 MAX_R_HAT, MIN_ESS, MIN_BFMI, MAX_PARETO_K = 1.01, 400, 0.3, 0.5
 
@@ -28,12 +27,12 @@ class ChainDiagnostics(eqx.Module):
         ess_tail: The same for the 5% and 95% quantiles.
         mcse: The Monte Carlo standard error of the mean.
         divergences: The number of draws whose trajectory diverged.
-        bfmi: The energy fraction of missing information of the worst chain.
+        bfmi: The energy fraction of missing information of the worst chain; NaN without one.
         pareto_k: The tail shape of the Laplace approximation's weights; NaN if not computed.
         near_normal: False if HMC ran on a posterior too far from normal for it.
         modes: The number of modes found that have real mass.
         modes_mixed: Whether the draws are spread over all of those.
-        step_size: In whitened coordinates.
+        step_size: In whitened coordinates; for `gibbs`, of each block.
         search: How the search for the main mode ended.
     """
 
@@ -58,12 +57,13 @@ class ChainDiagnostics(eqx.Module):
     def checks(self) -> dict[str, Array]:
         """Whether each check passed."""
         return {
+            "propriety": ~namespace(self).asarray(self.search.is_improper),
             "modes": self.modes_mixed & (self.modes < MAX_MODES),
             "normality": self.near_normal,
             "divergences": self.divergences == 0,
             "r_hat": (self.r_hat <= MAX_R_HAT).all(-1),
             "ess": self.ess >= MIN_ESS,
-            "bfmi": self.bfmi >= MIN_BFMI,
+            "bfmi": ~(self.bfmi < MIN_BFMI),
         }
 
 
@@ -80,13 +80,8 @@ class SampledPosterior(Posterior):
     def _chains(self) -> Array:
         return self.values
 
-    def _pooled(self) -> Array:
-        return on_host(self.values).reshape(-1, self.values.shape[-1])
-
     def _marginal(self, name: str) -> Distribution:
-        values = self.layout.split(self._pooled())[name]
-        # Around the constructor, which would refuse the NaN draws of a failed run.
-        return jax.tree.map(lambda _: namespace(values).moveaxis(values, 0, -1), Draws([0.0]))
+        return self._from_draws(name)
 
     def _sample(self, key: Array, n: int) -> Array:
         pooled = jnp.asarray(self._pooled())
@@ -109,11 +104,12 @@ class SampledPosterior(Posterior):
     def _describe(self) -> str:
         chains, draws, _ = self.values.shape
         modes = f", {self.diagnostics.modes} modes" if self.diagnostics.modes > 1 else ""
-        return f"{self.method.upper()}, {chains} chains × {draws} draws{modes}"
+        name = self.method.upper() if self.method in ("hmc", "nuts") else self.method.title()
+        return f"{name}, {chains} chains × {draws} draws{modes}"
 
     def _problems(self) -> list[str]:
         found = self.diagnostics
-        if found.search.status == Status.NOT_FINITE:
+        if found.search.status == Status.NOT_FINITE or found.search.is_improper:
             return found.search.problems()
         passed, ess = found.checks(), np.minimum(found.ess_bulk, found.ess_tail)
         if found.modes > 1 and not passed["r_hat"]:
@@ -135,4 +131,7 @@ class SampledPosterior(Posterior):
         }
         improper = found.search.status in (Status.SINGULAR, Status.ESCAPING)
         hints = ["The posterior may be improper.", *found.search.problems()] if improper else []
-        return hints + [messages[name] for name, holds in passed.items() if not holds]
+        failed = [messages[name] for name, holds in passed.items() if not holds]
+        if not failed and self.reason:
+            return self._short_of_accuracy()
+        return hints + (failed or ["Bridge sampling failed: the draws are too far from normal."])

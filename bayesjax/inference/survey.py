@@ -1,4 +1,4 @@
-"""Looking around before sampling: which modes are there, and is the main one nearly normal?"""
+"""Looking around before integrating: which modes are there, and is the main one nearly normal?"""
 
 import concurrent.futures
 import weakref
@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...models.target import Target
-from ...numerics.compiling import Compiled
-from ...numerics.inputs import Array, namespace, on_host
-from ...numerics.loops import batch_size, map_in_batches, on_cpu, select, while_loop
-from ...numerics.maximise import DENSE_LIMIT, maximise
-from ...numerics.newton import Status
-from ..modes import Search, assess
-from .whitening import Whitening, from_curvature
+from ..models.target import Problem, Target
+from ..numerics.compiling import Compiled
+from ..numerics.inputs import Array, is_traced, namespace, on_host
+from ..numerics.loops import batch_size, map_in_batches, on_cpu, select, transforming, while_loop
+from ..numerics.maximise import DENSE_LIMIT
+from ..numerics.newton import Status
+from ..numerics.rows import compile_rows
+from .modes import Search, check_finite
+from .pareto import tail_shape
+from .peaks import Peak, check_propriety, climb
+from .whitening import Whitening
 
 MAX_MODES = 8
 # A mode with a smaller share of the mass changes no summary by more than Monte Carlo error.
@@ -25,31 +28,14 @@ _SCOUTS, _SCOUT_STEPS, _SCREEN_DRAWS = 40, 50, 1000
 _seen: weakref.WeakSet = weakref.WeakSet()
 
 
-class Peak(NamedTuple):
-    whitening: Whitening
-    height: Array
-    log_mass: Array  # by the Laplace approximation; -inf if this is no proper maximum
-    search: Search
-
-
 class Survey(NamedTuple):
     main: Peak
     modes: Array  # (MAX_MODES, d), those with real mass first
     shares: Array  # of the mass, or 0 for an empty slot
-    pareto_k: Array
 
-
-@Compiled
-def _climb(target: Target, start: Array) -> Peak:
-    optimum = maximise(target, start)
-    found, root = optimum.status == Status.CONVERGED, optimum.root
-    log_mass = optimum.value - jnp.sum(jnp.log(root if root.ndim == 1 else jnp.diagonal(root)))
-    # Without a maximum, the chains begin where the search did and learn the scales themselves.
-    plain = jnp.ones(len(root)) if root.ndim == 1 else jnp.eye(len(root))
-    fallback = jnp.where(optimum.status == Status.SINGULAR, optimum.point, start)
-    whitening = from_curvature(*select(found, (optimum.point, root), (fallback, plain)))
-    log_mass = jnp.where(found, log_mass, -jnp.inf)
-    return Peak(whitening, optimum.value, log_mass, assess(optimum, target.free))
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        return (self.shares > 0).sum()
 
 
 def _noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -112,31 +98,13 @@ def _scout(target: Target, whitening: Whitening, starts: Array) -> tuple[Array, 
     )
 
 
-@Compiled
-def _weigh(target: Target, whitening: Whitening, noise: Array) -> Array:
-    """Importance weights of draws from the Laplace approximation, the largest being 1."""
-    log_density = target.prepare()
-    heights = map_in_batches(log_density, whitening.to_free(noise), batch_size(target.width))
-    log_weights = jnp.where(jnp.isnan(heights), -jnp.inf, heights) + jnp.sum(noise**2, 1) / 2
-    return jnp.exp(log_weights - jnp.max(log_weights))
-
-
-@Compiled
-def _tail_shape(weights: Array) -> Array:
-    from blackjax.diagnostics import pareto_khat
-
-    return pareto_khat(weights, tail="upper")
-
-
-def _pareto_k(target: Target, main: Peak, traced: bool) -> Array:
+def screen(target: Target, main: Peak, traced: bool) -> Array:
+    """The tail shape of the importance weights of draws from the Laplace approximation."""
     if not traced and main.log_mass == -np.inf:
         return np.float64(np.inf)
-    weights = _weigh(target, main.whitening, _noise(0, (_SCREEN_DRAWS, len(main.whitening.loc))))
-    # Nearly equal weights have no tail to speak of, and a shape fitted to them means nothing.
-    if not traced:
-        return np.float64(0.0 if np.mean(np.asarray(weights)) > 0.5 else _tail_shape(weights))
-    pareto_k = jnp.where(jnp.mean(weights) > 0.5, 0.0, _tail_shape(weights))
-    return jnp.where(main.log_mass > -np.inf, pareto_k, np.inf)
+    noise = _noise(0, (_SCREEN_DRAWS, len(main.top)))
+    log_weights = target.heights(main.whitening.to_free(noise)) + (noise**2).sum(1) / 2
+    return namespace(log_weights).where(main.log_mass > -np.inf, tail_shape(log_weights), np.inf)
 
 
 class _Tally(NamedTuple):
@@ -158,7 +126,7 @@ def _examine(target: Target, tally: _Tally, scouts: tuple[Array, ...], traced: b
 
     def examine(tally: _Tally) -> _Tally:
         chosen = xp.argmax(tally.waiting)
-        peak = _climb(target, ends[chosen])
+        peak = climb(target, ends[chosen])
         peak = peak if traced else jax.device_get(peak)
         known = (is_near(peak, tally.modes, 0.1) & (tally.log_masses > -np.inf)).any()
         slot = xp.arange(MAX_MODES) == xp.argmin(tally.log_masses)
@@ -191,29 +159,28 @@ def _shares(log_masses: Array) -> Array:
     return masses / xp.maximum(masses.sum(), 1.0)
 
 
-def _climb_while_compiling(target: Target, start: Array, screen: bool) -> Peak:
-    """`_climb`. For a new model, a second core meanwhile compiles the rest of the survey."""
+def _climb_while_compiling(target: Target, start: Array) -> Peak:
+    """`climb`. For a new model, a second core meanwhile compiles the rest of the survey."""
     if target.program.code in _seen:
-        return jax.device_get(_climb(target, start))
+        return jax.device_get(climb(target, start))
     _seen.add(target.program.code)
     size = len(start)
     matrix = np.eye(size) if size <= DENSE_LIMIT else np.ones(size)
 
     def compile_rest() -> None:
-        for function, rows in [(_scout, _SCOUTS), (_weigh, _SCREEN_DRAWS)][: 1 + screen]:
-            function.prepare(
-                target, Whitening(np.zeros(size), matrix, matrix), np.zeros((rows, size))
-            )
+        _scout.prepare(target, Whitening(np.zeros(size), matrix, matrix), np.zeros((_SCOUTS, size)))
+        if size <= DENSE_LIMIT:
+            compile_rows(target, size)
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(compile_rest)
-        return jax.device_get(_climb(target, start))
+        return jax.device_get(climb(target, start))
 
 
-def survey(target: Target, start: Array, traced: bool, screen: bool) -> Survey:
-    """Find the modes, and with `screen` test the Laplace approximation at the main one."""
+def survey(target: Target, start: Array, traced: bool) -> Survey:
+    """Find the modes, and check that the posterior is proper."""
     xp = jnp if traced else np
-    main = _climb(target, start) if traced else _climb_while_compiling(target, start, screen)
+    main = climb(target, start) if traced else _climb_while_compiling(target, start)
     modes = xp.tile(main.whitening.loc, (MAX_MODES, 1))
     log_masses = xp.where(xp.arange(MAX_MODES) == 0, main.log_mass, -np.inf)
     tally = _Tally(main, modes, log_masses, None, xp.asarray(32))
@@ -225,5 +192,44 @@ def survey(target: Target, start: Array, traced: bool, screen: bool) -> Survey:
         if traced or np.count_nonzero(_shares(tally.log_masses)) in (0, 1, MAX_MODES):
             break
     order = xp.argsort(-tally.log_masses)
-    pareto_k = _pareto_k(target, tally.main, traced) if screen else np.float64(np.nan)
-    return Survey(tally.main, tally.modes[order], _shares(tally.log_masses)[order], pareto_k)
+    main = tally.main._replace(search=check_propriety(target, tally.main, traced))
+    return Survey(main, tally.modes[order], _shares(tally.log_masses)[order])
+
+
+def unsurveyed(target: Target, start: Array) -> Survey:
+    """What stands in for the survey of a model that has no derivatives."""
+    xp, size = namespace(target, start), len(start)
+    unit, nothing = np.eye(size) if size <= DENSE_LIMIT else np.ones(size), np.float64(-np.inf)
+    search = Search(np.int64(Status.STALLED), np.int64(0), np.zeros(size, bool), target.free)
+    start = on_host(start)
+    main = Peak(Whitening(start, unit, unit), start, nothing, nothing, 0 * start, np.False_, search)
+    main = main._replace(search=check_propriety(target, main, transforming(target, start), False))
+    return Survey(main, xp.tile(start, (MAX_MODES, 1)), np.zeros(MAX_MODES))
+
+
+def look_around(problem: Problem) -> Survey:
+    """`survey` in a plain call, where a model that is nowhere finite is an error."""
+    with np.errstate(all="ignore"):
+        found = survey(problem.target, problem.start, traced=False)
+    check_finite(problem, found.main.search.status)
+    return found
+
+
+def are_modes_covered(found: Survey, frame: Whitening, points: Array, weights: Array) -> Array:
+    """Whether each mode with an estimated 1% of the mass has a tenth of that share of the weight."""
+    xp = namespace(found, points, weights)
+    if xp is np and found.shares[1] == 0:
+        return np.True_
+    modes = frame.from_free(found.modes)
+    closeness = frame.from_free(points) @ modes.T - (modes**2).sum(1)[None] / 2
+    nearest = xp.argmax(xp.where(found.shares[None] > 0, closeness, -np.inf), -1)
+    visits = weights @ (nearest[:, None] == xp.arange(len(modes))[None])
+    return ((visits >= found.shares / 10) | (found.shares < 0.01)).all()
+
+
+def separate_peaks(target: Target, found: Survey) -> tuple[list[Peak], Array]:
+    """Each mode with its own curvature, and their shares. Under a transformation, the main one."""
+    if is_traced(found) or found.shares[1] == 0:
+        return [found.main], np.ones(1)
+    modes, shares = found.modes[found.shares > 0], found.shares[found.shares > 0]
+    return [jax.device_get(climb(target, mode)) for mode in modes], shares

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ...numerics.inputs import Array, namespace
-from ...numerics.linalg import solve_lower
+from ..numerics.inputs import Array, namespace
+from ..numerics.linalg import solve_lower
 
 
 def _times(rows: Array, matrix: Array) -> Array:
@@ -49,6 +49,28 @@ def from_curvature(mode: Array, root: Array) -> Whitening:
     return Whitening(mode, inverse, root)
 
 
+def _centred(rows: Array, weights: Array) -> Array:
+    """About each chain's own mean, since chains may sit in different modes; then pooled."""
+    rows = namespace(rows, weights).where(weights > 0, rows, 0.0)
+    means = rows.sum(1, keepdims=True) / weights.sum()
+    return (weights * (rows - means)).reshape(-1, rows.shape[-1])
+
+
+def refit_to_draws(current: Whitening, z: Array, weights: Array) -> Whitening:
+    """`refit` without gradients: toward the covariance of the draws, as far as they can be trusted."""
+    xp, size, count = namespace(current, z, weights), z.shape[-1], weights.sum() * len(z)
+    z = xp.nan_to_num(_centred(z, weights))
+    variances = (z**2).sum(0) / count
+    variances = xp.where((variances > 0) & (variances < np.inf), variances, 1.0)
+    if current.matrix.ndim == 1:
+        scale = current.matrix * xp.sqrt(variances)
+        return Whitening(current.loc, scale, 1 / scale)
+    z = z / xp.sqrt(variances)[None]
+    correlation = (xp.nan_to_num(z.T @ z) + 5 * size * xp.eye(size)) / (count + 5 * size)
+    root = xp.linalg.cholesky(correlation).T * xp.sqrt(variances)[None]
+    return Whitening(current.loc, root @ current.matrix, current.inverse @ xp.linalg.inv(root))
+
+
 def refit(current: Whitening, z: Array, gradients: Array, weights: Array) -> Whitening:
     """The whitening under which draws and gradients have the same covariance.
 
@@ -57,15 +79,8 @@ def refit(current: Whitening, z: Array, gradients: Array, weights: Array) -> Whi
     marks the ones to use.
     """
     xp, size = namespace(current, z, weights), z.shape[-1]
-    used = weights.sum()
-    shrinkage = 2 * size / (used * len(z))
-
-    def centred(rows: Array) -> Array:
-        # About each chain's own mean, since chains may sit in different modes.
-        rows = xp.where(weights > 0, rows, 0.0)
-        return (weights * (rows - rows.sum(1, keepdims=True) / used)).reshape(-1, size)
-
-    z, gradients = centred(z), centred(gradients)
+    shrinkage = 2 * size / (weights.sum() * len(z))
+    z, gradients = _centred(z, weights), _centred(gradients, weights)
     x, slopes = _times(z, current.matrix), current.gradient_to_free(gradients)
     scale = ((x**2).sum(0) / (slopes**2).sum(0)) ** 0.25
     scale = xp.where((scale > 0) & (scale < np.inf), scale, current.diagonal().matrix)

@@ -1,0 +1,127 @@
+"""Prediction at new inputs, and simulation from the prior or posterior predictive."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..distributions.base import Distribution
+from ..distributions.categorical import Categorical
+from ..distributions.draws import unchecked_draws
+from ..distributions.mixture import Mixture
+from ..distributions.predictive import Predictive
+from ..distributions.univariate import Univariate
+from ..inference.posterior import Posterior, refuse_too_many
+from ..models.binding import Binding, flatten
+from ..models.model import Params, require_likelihood
+from ..models.proposals import keys_from, random_words
+from ..numerics.inputs import Array, as_key, as_size, namespace, on_host
+from ..numerics.rows import map_rows
+
+
+def _law(binding: Binding, values: Array) -> Distribution:
+    """The law of the observations, in the shape of `data["y"]` if that is there."""
+    law = binding.model.law(binding.from_values(values)[0], binding.data)
+    shape = jnp.shape(0.0 if binding.data.observations is None else binding.data.observations)
+    return law._broadcast(
+        jnp.broadcast_shapes(shape[: len(shape) - law.event_ndim], law.batch_shape)
+    )
+
+
+def _observations(key: Array, binding: Binding, values: Array) -> Array:
+    program = binding.trace(
+        lambda x: _law(binding, x[2:]).sample(keys_from(x[:2], 1)[0]), values.shape[1] + 2
+    )
+    refuse_too_many(len(values), program.code.shapes.size, "a simulation")
+    rows = random_words(key, len(values)), on_host(values)
+    return map_rows(program, namespace(rows).concatenate(rows, 1))
+
+
+def _pool(laws: Any, weights: Array) -> Distribution:
+    """One law from those of all the draws, which lie on the first axis."""
+    axes = len(laws.batch_shape)
+    laws = jax.tree.map(lambda x: namespace(x).moveaxis(x, 0, axes - 1), laws)
+    if isinstance(laws, Categorical):
+        return Categorical(jnp.einsum("...sk,s->...k", laws.probs, weights))
+    if isinstance(laws, Mixture):
+        shares = laws.weights * weights.reshape(*[1] * (axes - 1), -1, 1)
+        merged = jax.tree.map(
+            lambda x: x.reshape(*laws.batch_shape[:-1], -1), (shares, laws.components)
+        )
+        weights, laws = merged
+    return Predictive(weights, laws)
+
+
+def predict(
+    key: Array,
+    model: Any,
+    post: Posterior,
+    data: Any = None,
+    *,
+    kind: Literal["observation", "mean", "plug-in"] = "observation",
+    draws: int | None = None,
+) -> Distribution:
+    """The posterior predictive distribution at the inputs in `data`, which need no "y".
+
+    For an observation it is the average of the likelihood over the posterior's draws, so that its
+    density, tails and moments carry no further noise. For a vector-valued one it is simulated.
+
+    Args:
+        kind: "mean" is the posterior of the observation's expected value. "plug-in" is the
+            likelihood at the posterior mean, which ignores uncertainty and so is too narrow.
+        draws: Use only so many of the posterior's draws, to save time and memory.
+    """
+    if kind not in ("observation", "mean", "plug-in"):
+        raise ValueError(f"kind must be 'observation', 'mean' or 'plug-in', but is {kind!r}.")
+    key, binding = as_key(key), post._bind(model, data, "predict", same_observations=False)
+    values, weights = post._thinned(draws)
+    program = binding.trace(
+        lambda x: _law(binding, x).mean() if kind == "mean" else _law(binding, x)
+    )
+    if kind == "plug-in":
+        return jax.tree.map(lambda x: x[0], map_rows(program, (weights @ values)[None]))
+    size = sum(leaf.size for leaf in jax.tree.leaves(program.code.shapes))
+    refuse_too_many(len(values), size, "predict")
+    if kind == "mean":
+        return unchecked_draws(map_rows(program, values), weights)
+    if not isinstance(program.code.shapes, Univariate):
+        return unchecked_draws(_observations(key, binding, values), weights)
+    return _pool(map_rows(program, values), weights)
+
+
+class Simulation(NamedTuple):
+    """Draws of the parameters, and for each a whole data set. The draws are on the first axis."""
+
+    params: Params
+    y: Array
+
+
+def simulate(
+    key: Array, model: Any, data: Any = None, *, post: Posterior | None = None, draws: int = 1000
+) -> Simulation:
+    """Simulate data sets from the prior predictive, or given `post` from the posterior predictive.
+
+    `data` holds the inputs. Its "y", if there is one, only supplies the shape.
+    """
+    (key, observation_key), draws = jax.random.split(as_key(key)), as_size(draws, "draws")
+    if post is not None:
+        binding = post._bind(model, data, "simulate", same_observations=False)
+        refuse_too_many(draws, binding.layout.size, "simulate")
+        values = post._sample(key, draws)
+    else:
+        binding = Binding(require_likelihood(model, "simulate"), data)
+        refuse_too_many(draws, binding.layout.size, "simulate")
+        if not all(binding.propriety):
+            names = [
+                x for x, ok in zip(binding.layout.names, binding.propriety, strict=True) if not ok
+            ]
+            raise ValueError(f"The prior of {names} is improper, so it has no draws. Give post=.")
+
+        def from_prior(words: Array) -> Array:
+            keys = dict(zip(model.names, keys_from(words, len(model.names)), strict=True))
+            return flatten(
+                model.unfold(lambda x, prior: prior.sample(keys[x]), binding.data)[0].values()
+            )
+
+        values = map_rows(binding.trace(from_prior, 2), random_words(key, draws))
+    return Simulation(binding.layout.split(values), _observations(observation_key, binding, values))

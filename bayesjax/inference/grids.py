@@ -1,0 +1,190 @@
+"""The trapezoid rule on a grid around one mode, in coordinates that whiten it and stretch its tails.
+
+For a smooth density the error falls exponentially with the number of nodes. One parameter varies
+along the first axis alone, so that summing the other axes gives its marginal density at the nodes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..distributions.gridded import CELLS, FLOOR, interpolate, log_stretch_slope, stretch
+from ..numerics.inputs import Array, namespace
+from ..numerics.weights import log_sum
+from .whitening import Whitening
+
+Heights = Callable[[Array], Array]
+
+MAX_POINTS = 2**22
+_MAX_AXIS = 2**15
+_FURTHEST = 150.0  # in t, which is 1e32 standard deviations
+_TRACED_NODES = {1: 384, 2: 96, 3: 36, 4: 19, 5: 13, 6: 10}
+
+
+class Grid(NamedTuple):
+    """x = loc + stretch(t) @ matrix, for t in a box."""
+
+    loc: Array
+    matrix: Array
+    box: Array  # (2, d)
+
+    def points(self, t: Array) -> tuple[Array, Array]:
+        """The points, and the log Jacobians."""
+        xp = namespace(self, t)
+        log_volume = xp.linalg.slogdet(self.matrix)[1] + log_stretch_slope(t).sum(1)
+        return self.loc[None] + stretch(t) @ self.matrix, log_volume
+
+
+class Sweep(NamedTuple):
+    """The result of one grid."""
+
+    grid: Grid
+    log_total: Array
+    shares: list[Array]  # for each axis, the logs of the shares of the total at its nodes
+
+
+class Integral(NamedTuple):
+    sweep: Sweep
+    error: Array  # of the log total
+    table: Array  # the log density along the first axis at CELLS + 1 points, with its peak near 0
+    roughness: Array  # how far the integral of that table is from the total
+    points: Array
+
+
+def first_grid(frame: Whitening, axis: Array) -> Grid:
+    """The grid along whose first axis alone this coordinate changes."""
+    xp, size = namespace(frame, axis), len(frame.loc)
+    order = (xp.arange(size) + axis) % size
+    upper = xp.linalg.qr(frame.matrix[:, order], mode="r")
+    matrix = (upper * xp.sign(xp.diagonal(upper))[:, None])[:, xp.argsort(order)]
+    return Grid(frame.loc, matrix, xp.array([[-4.2] * size, [4.2] * size]))
+
+
+def sweep(heights: Heights, grid: Grid, counts: tuple[int, ...]) -> Sweep:
+    xp, size = namespace(grid), len(counts)
+    steps = (grid.box[1] - grid.box[0]) / (np.array(counts) - 1)
+    points, log_volume = grid.loc, xp.linalg.slogdet(grid.matrix)[1] + xp.log(steps).sum()
+    for axis, count in enumerate(counts):
+        t = grid.box[0, axis] + steps[axis] * np.arange(count)
+        points = (
+            points[..., None, :] + (stretch(t)[:, None] * grid.matrix[axis][None])[(None,) * axis]
+        )
+        log_volume = log_volume[..., None] + log_stretch_slope(t)[(None,) * axis]
+    logs = heights(points.reshape(-1, size)).reshape(counts) + log_volume
+    xp, log_total = namespace(logs), log_sum(logs)
+    weights = xp.exp(logs - log_total)
+    sums = [weights.sum(tuple(set(range(size)) - {axis})) for axis in range(size)]
+    return Sweep(grid, log_total, [xp.log(xp.maximum(x, math.exp(FLOOR))) for x in sums])
+
+
+def _tail(shares: Array, negligible: float) -> tuple[Array, Array]:
+    """By how many nodes the last end of an axis should move outward, and the mass beyond it."""
+    xp, count = namespace(shares), len(shares)
+    last = count - 1 - xp.argmax(shares[::-1] > negligible)
+    inner = xp.clip(last, 0, count - 2)
+    slope = xp.maximum(shares[inner] - shares[inner + 1], 1e-3)
+    crossing = inner + (shares[inner] - negligible) / slope
+    # Just past the crossing. At a cliff that would be too near, so the next node is kept.
+    wanted = xp.where(slope > 50, inner + 1, crossing + 0.02 * count)
+    return xp.minimum(wanted - (count - 1), 0.7 * count), xp.exp(shares[-1]) / xp.expm1(
+        xp.minimum(slope, 50)
+    )
+
+
+def _refit(found: Sweep) -> tuple[Grid, Array]:
+    """The grid with each end where the mass runs out, and the share that the present ends miss."""
+    xp, box, size = namespace(found), found.grid.box, len(found.shares)
+    negligible = math.log(1e-11 if size < 3 else 1e-9 if size < 5 else 1e-8)
+    tails = xp.array([[_tail(x[::way], negligible) for x in found.shares] for way in (-1, 1)])
+    steps = (box[1] - box[0]) / np.array([len(x) - 1 for x in found.shares])
+    moved = xp.clip(
+        box + np.array([[-1], [1]]) * tails[..., 0] * steps[None], -_FURTHEST, _FURTHEST
+    )
+    return found.grid._replace(box=xp.where(moved == moved, moved, box)), tails[..., 1].sum()
+
+
+def _finish(found: Sweep, change: Array, points: Array) -> Integral:
+    xp, shares = namespace(found), found.shares[0]
+    at = np.linspace(0, len(shares) - 1, CELLS + 1)
+    table = interpolate(lambda i: shares[i], len(shares), at, 8)
+    roughness = abs(log_sum(table) + np.log(at[1]))
+    fixed = found if xp is np else jax.lax.stop_gradient(found)
+    return Integral(found, change + _refit(fixed)[1], table - table.max(), roughness, points)
+
+
+def integrate(heights: Heights, grid: Grid, tolerance: float, known: Array = None) -> Integral:
+    """Fit the box, then add nodes until the total settles or agrees with one that is `known`."""
+    size, used = len(grid.loc), 0
+    steps = np.array([0.45] + [0.72] * (size - 1)) / (3 if size == 1 else 1)
+    previous, streak = np.nan, 0
+    for attempt in range(60):
+        wanted = np.clip(np.ceil((grid.box[1] - grid.box[0]) / steps) + 1, 9, _MAX_AXIS)
+        excess = max(np.prod(wanted) / MAX_POINTS, 1.0) ** (1 / size)
+        found = sweep(heights, grid, counts := tuple(int(x / excess) for x in wanted))
+        used, change = used + math.prod(counts), abs(found.log_total - previous)
+        grid, missed = _refit(found)
+        is_wide = missed < tolerance / 10 and abs(grid.box - found.grid.box).max() < 1.5
+        # In few dimensions a second agreement is cheap, and rules out a lucky one.
+        streak = streak + 1 if is_wide and change < tolerance else 0
+        if (
+            known is not None
+            and is_wide
+            and size > 2
+            and abs(found.log_total - known) < 10 * tolerance
+        ):
+            return _finish(found, abs(found.log_total - known), used)
+        is_spent = used > 3 * MAX_POINTS or excess > 1 or (wanted == _MAX_AXIS).any()
+        if streak > (size < 3) or not np.isfinite(found.log_total) or (is_spent and attempt):
+            break
+        previous = found.log_total
+        if is_wide or attempt > 7:
+            steps = steps / max(1.22, 2 ** (0.9 / size))
+    return _finish(found, change, used)
+
+
+def integrate_traced(heights: Heights, fixed: Heights, grid: Grid, nodes: int | None) -> Integral:
+    """`integrate` with a fixed number of nodes. The box is fitted to `fixed`, which has no slope."""
+    size = len(grid.loc)
+    nodes = nodes or _TRACED_NODES[size]
+    counts = (nodes * 3 // 2, *[nodes] * (size - 1))
+    coarse = tuple(int(0.75 * count) for count in counts)
+
+    def fit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        found = sweep(fixed, state[1], coarse)
+        refitted, missed = _refit(found)
+        moved = abs(refitted.box - found.grid.box).max()
+        return state[0] + 1, refitted, found.log_total, (moved > 1) | (missed > 1e-7)
+
+    state = jax.lax.while_loop(lambda s: s[3] & (s[0] < 8), fit, (0, grid, 0.0, True))
+    found = sweep(heights, state[1], counts)
+    used = state[0] * math.prod(coarse) + math.prod(counts)
+    return _finish(found, abs(jax.lax.stop_gradient(found.log_total) - state[2]), used)
+
+
+def scatter_points(found: Sweep, count: int) -> tuple[Array, Array]:
+    """Evenly spread points that follow the marginals of the grid, and their log density.
+
+    They serve derived quantities, whose distribution on the nodes themselves would be lumpy.
+    """
+    xp, size = namespace(found), len(found.shares)
+    # A Kronecker sequence of the generalised golden ratio, beside even strata on the first axis.
+    ratio = max(np.roots([1, *[0] * (size - 2), -1, -1]).real) if size > 1 else 2.0
+    multiples = np.append(1 / count, ratio ** -np.arange(1.0, size))
+    uniform = (
+        (np.arange(count) + 0.5)[:, None] * multiples[None] + np.sqrt(np.arange(size) / 3)
+    ) % 1
+    t, log_density = [], 0.0
+    for u, shares, (lower, upper) in zip(uniform.T, found.shares, found.grid.box.T, strict=True):
+        # Flattened, to give the tails more points than their share.
+        flat = interpolate(shares.__getitem__, len(shares), np.linspace(0, len(shares) - 1, 257), 4)
+        cells = xp.exp((0.6 + 0.07 * size) * (xp.maximum(flat[1:], flat[:-1]) - flat.max())) + 1e-9
+        cells = cells / cells.sum()
+        through, width = xp.cumsum(cells), (upper - lower) / len(cells)
+        cell = xp.minimum(xp.searchsorted(through, u), len(cells) - 1)
+        t.append(lower + width * (cell + 1 - (through[cell] - u) / cells[cell]))
+        log_density = log_density + xp.log(cells[cell] / width)
+    points, log_volume = found.grid.points(xp.stack(t, 1))
+    return points, log_density - log_volume

@@ -1,0 +1,246 @@
+"""Generalised linear models from a formula and a data frame."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..distributions.base import Distribution
+from ..distributions.counts import Bernoulli, Binomial, Poisson
+from ..distributions.multivariate import MultivariateNormal
+from ..distributions.positive import Exponential
+from ..distributions.real import Normal, normal_tails
+from ..distributions.supports import positive, real
+from ..numerics.inputs import COUNT, Array, checked, require
+from ..numerics.special import log1mexp
+from .binding import Layout
+from .formula import (
+    Design,
+    argument_column,
+    independent_root,
+    named_columns,
+    read_columns,
+    read_names,
+    response,
+    split_formula,
+)
+from .model import Flat, Jeffreys, Model, Params
+
+_PRIOR_SD = 2.5
+_ALL = "(coefficients)"
+
+
+def _from_probit(eta: Array) -> Array:
+    return jnp.subtract(*normal_tails(eta))
+
+
+def _from_cloglog(eta: Array) -> Array:
+    return jnp.where(eta < -40, eta, log1mexp(-jnp.exp(jnp.maximum(eta, -40))) + jnp.exp(eta))
+
+
+# For each family its links, the default first, as maps to its own parameter.
+LINKS: dict[str, dict[str, Callable[[Array], Array]]] = {
+    "gaussian": {"identity": lambda eta: eta},
+    "binomial": {"logit": lambda eta: eta, "probit": _from_probit, "cloglog": _from_cloglog},
+    "poisson": {"log": jnp.exp},
+}
+
+
+class Family(NamedTuple):
+    name: str
+    link: str
+
+    @classmethod
+    def of(cls, name: str, link: str | None) -> "Family":
+        if not isinstance(name, str) or name not in LINKS:
+            raise ValueError(f"family must be one of {list(LINKS)}, but is {name!r}.")
+        if link not in (None, *LINKS[name]):
+            raise ValueError(
+                f"The link of {name} must be one of {list(LINKS[name])}, not {link!r}."
+            )
+        return cls(name, link or next(iter(LINKS[name])))
+
+    def law(self, eta: Array, trials: Array = None, sigma: Array = None) -> Distribution:
+        value = LINKS[self.name][self.link](eta)
+        if self.name == "binomial":
+            return Bernoulli(logits=value) if trials is None else Binomial(trials, logits=value)
+        return Normal(value, sigma) if self.name == "gaussian" else Poisson(value)
+
+    def observations(self, text: str, table: Any) -> tuple[Array, Array]:
+        """The response, checked; and the trials, or None if there is one in each row."""
+        columns, trials = response(text, table), argument_column(table, "trials", None)
+        y, width = columns[:, 0], columns.shape[1]
+        if self.name != "binomial" and text.strip("`") in table.select_dtypes("category"):
+            raise TypeError(f"The response {text!r} holds labels, which needs family='binomial'.")
+        if (width > 1) + (trials is not None) > (self.name == "binomial") or width > 2:
+            raise ValueError(
+                "The response must be one column. Only a binomial one has trials, given either "
+                "as trials= or by cbind(successes, failures)."
+            )
+        if self.name != "gaussian":
+            checked(columns if width > 1 else y, f"The response {text!r}", COUNT)
+        trials = columns.sum(1) if width > 1 else trials
+        if self.name == "binomial":
+            limit = 1 if trials is None else checked(trials, "trials", COUNT)
+            require(y <= limit, y, f"{text!r} must not exceed its trials, which trials= gives")
+        return y, trials
+
+
+class _Recipe:
+    """What turns a frame into arrays, and parameters into a law. It is compared by identity."""
+
+    def __init__(
+        self, design: Design, family: Family, left: str, arguments: dict[str, Any]
+    ) -> None:
+        self.design, self.family, self.left, self.arguments = design, family, left, arguments
+        self.sigma = "sigma" + "_" * ("sigma" in design.names)
+
+    def law(self, params: Params, data: Mapping[str, Array]) -> Distribution:
+        names = self.design.names
+        beta = params[_ALL] if _ALL in params else jnp.stack([params[name] for name in names])
+        return _law(self.family, beta, params.get(self.sigma), *map(data.get, _INPUTS))
+
+    def encode(self, frame: Any) -> dict[str, Array]:
+        """New rows. Without their column of trials, each is one trial."""
+        known, given = list(getattr(frame, "columns", frame)), dict(self.arguments)
+        for name, value in given.items():
+            is_absent = name == "trials" and isinstance(value, str) and value not in known
+            if is_absent or np.ndim(value):
+                given[name] = None
+                if name == "offset":
+                    raise ValueError("To predict, give the offset as a column's name or offset().")
+        table = read_columns(frame, [self.design.text], "error", named_columns(frame, **given))
+        return _inputs(table, *self.design.apply(table), argument_column(table, "trials", None))
+
+
+_INPUTS = "design", "offset", "trials"
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _law(family: Family, beta: Array, sigma: Array, x: Array, offset: Array, trials: Array) -> Any:
+    return family.law(x @ beta if offset is None else x @ beta + offset, trials, sigma)
+
+
+def _inputs(table: Any, x: Array, offset: Array, trials: Array) -> dict[str, Array]:
+    offset = offset + argument_column(table, "offset", 0.0)
+    require(np.isfinite(offset), offset, "The offset must be finite")
+    found = zip(_INPUTS, [x, offset if offset.any() else None, trials], strict=True)
+    return {name: value for name, value in found if value is not None}
+
+
+class GLM(Model):
+    """A `Model` whose parameters are named by its formula, and which takes new frames as data."""
+
+    recipe: _Recipe = eqx.field(static=True)
+
+    def __init__(self, prior: Any, recipe: _Recipe) -> None:
+        super().__init__(prior, recipe.law)
+        self.recipe = recipe
+
+    @property
+    def labels(self) -> Mapping[str, tuple[str, ...]]:
+        # One vector serves inside, since a parameter for each column would compile slowly.
+        return {_ALL: self.recipe.design.names} if _ALL in self.names else {}
+
+    def encode(self, data: Any) -> Any:
+        is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design")) == 2
+        return data if is_encoded else self.recipe.encode(data)
+
+    def __repr__(self) -> str:
+        recipe = self.recipe
+        return f"GLM({recipe.left} ~ {recipe.design.text}, {', '.join(recipe.family)})"
+
+
+def _default_prior(family: Family, data: dict[str, Array]) -> tuple[MultivariateNormal, float]:
+    """Each orthogonal direction of the linear predictor gets the same sd; and that sd's unit."""
+    x, y, offset = data["design"], data["y"], data.get("offset", np.zeros(1))
+    level, unit = -offset.mean(), 1.0
+    if family.name == "gaussian":
+        level, unit = np.mean(y - offset), np.std(y - offset) or np.abs(y).max() or 1.0
+    elif family.name == "poisson":
+        level = np.log((y.sum() + 0.5) / len(y)) - np.log(np.mean(np.exp(offset)))
+    # With the columns reversed, the inverse of the factor is lower triangular.
+    both = np.linalg.qr(np.column_stack([x[:, ::-1], np.full(len(y), level)]), mode="r")
+    both = (both * np.sign(np.diagonal(both))[:, None])[: x.shape[1]]
+    inverse = np.tril(np.linalg.inv(both[:, :-1])[::-1, ::-1])
+    root = _PRIOR_SD * unit * np.sqrt(len(y)) * inverse
+    return MultivariateNormal(inverse @ both[::-1, -1], cholesky=root), unit
+
+
+def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
+    names = recipe.design.names
+    supports = {_ALL: real(len(names))}
+    supports |= {recipe.sigma: positive()} if recipe.family.name == "gaussian" else {}
+    if choice == "jeffreys":
+        return Jeffreys(supports, blocks="each")
+    if choice == "flat":
+        return {name: Flat(support) for name, support in supports.items()}
+    if not (choice == "default" or isinstance(choice, Mapping | Distribution)):
+        raise ValueError(
+            "prior must be 'default', 'flat', 'jeffreys', one distribution for the coefficients or "
+            f"a dict of them by name, but is {choice!r}."
+        )
+    coefficients, unit = _default_prior(recipe.family, data)
+    prior = dict(zip(supports, [coefficients, Exponential(1 / unit)], strict=False))
+    if isinstance(choice, Distribution):
+        prior[_ALL] = choice if choice.draw_shape else choice._broadcast((len(names),))
+        if prior[_ALL].draw_shape != (len(names),):
+            raise ValueError(f"prior has shape {choice.draw_shape}, for the columns {list(names)}.")
+    elif isinstance(choice, Mapping):
+        if set(choice) - {recipe.sigma}:
+            prior = dict(zip(names, prior.pop(_ALL).marginals(), strict=True)) | prior
+        for name in set(choice) - set(prior):
+            Layout(tuple(prior), ()).require(name)
+        prior |= choice
+    return prior
+
+
+def glm(
+    formula: str,
+    frame: Any,
+    family: Literal["gaussian", "binomial", "poisson"] = "gaussian",
+    *,
+    link: str | None = None,
+    trials: Any = None,
+    offset: Any = None,
+    prior: Any = "default",
+    missing: Literal["error", "drop"] = "error",
+) -> tuple[GLM, dict[str, Array]]:
+    """A regression as a `Model` and its data, for any route. Parameters are named by their terms.
+
+    Args:
+        formula: Such as "dead ~ dose * sex + offset(log(time))". Text and categories are factors,
+            with their first level as the baseline; `C(x)` makes one of numbers.
+        frame: pandas, Polars, or a dict of columns.
+        link: For a binomial, "logit", "probit" or "cloglog".
+        trials: For a binomial, a column's name, a number or an array.
+        offset: The same, to add to the linear predictor.
+        prior: "default" is weak, and blind to the units and coding of the columns. Or "flat",
+            "jeffreys", one distribution for the coefficients, or a dict of some by name.
+        missing: Whether a missing value in a column that is used is an error, or drops its row.
+
+    >>> model, data = bj.glm("y ~ x", {"x": [0, 0, 1, 1], "y": [3, 5, 30, 50]}, "poisson")
+    >>> print(f"{bj.mle(model, data).params['x']:.6f}")
+    2.302585
+    """
+    kind, (left, right) = Family.of(family, link), split_formula(formula)
+    if "|" in right:
+        raise ValueError("glm has no group effects, such as (1 | g). Use bj.mixed_model.")
+    arguments = {"trials": trials, "offset": offset}
+    extra = named_columns(frame, **arguments)
+    table = read_columns(frame, [left, right], missing, extra)
+    y, counts = kind.observations(left, table)
+    taken = [*read_names(left), *extra, *(x for x in arguments.values() if isinstance(x, str))]
+    design, x, shift = Design.fit(right, table, taken)
+    if not design.names:
+        raise ValueError(f"The formula {formula!r} has no term with a coefficient.")
+    independent_root(x, design.names)
+    recipe, data = (
+        _Recipe(design, kind, left, arguments),
+        {**_inputs(table, x, shift, counts), "y": y},
+    )
+    return GLM(_prior(prior, recipe, data), recipe), data
