@@ -7,13 +7,14 @@ from pathlib import Path
 
 import jax
 
+from .evidence import bridge, jeffreys
 from .exact import arms, quantiles, regions
 from .laplace import laplace
 from .samplers import logistic, posteriordb
 
 BENCHMARKS = {
     function.__name__: function
-    for function in [quantiles, regions, arms, laplace, logistic, posteriordb]
+    for function in [quantiles, regions, arms, laplace, logistic, posteriordb, jeffreys, bridge]
 }
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 

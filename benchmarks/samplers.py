@@ -117,6 +117,30 @@ def logistic(_):
     print(f"  first call, against the better default: {ratio(rates, 'first', DEFAULTS):.1f}×")
     print(f"  first call, against the best setting: {ratio(rates, 'first'):.1f}×")
     print(f"  repeat call, against the best setting: {ratio(rates, 'repeat'):.1f}×")
+    best = max(rates[peer]["repeat"] for peer in SETTINGS[1:])
+    first, repeat = _infer_seconds()
+    print(f"  infer to 2,000 effective draws: first {first:.2f} s, repeat {repeat:.3f} s, ", end="")
+    print(f"{2000 / best / repeat:.0f}× the best setting")
+
+
+def _infer_seconds():
+    import jax
+
+    import bayesjax as bj
+
+    from . import libraries, posteriors
+    from .timing import first_and_repeat
+
+    model = libraries.bayesjax_model(posteriors.logistic, posteriors.logistic_data(0))
+    *seconds, post = first_and_repeat(
+        lambda key, data: bj.infer(key, model, data, accuracy=2000**-0.5),
+        lambda seed: (jax.random.key(seed), posteriors.logistic_data(seed)),
+    )
+    reference = _logistic_reference(posteriors.logistic_data(3)).values()
+    mean, sd = np.array([[row["mean"], row["sd"]] for row in reference]).T
+    assert post.ok and np.all(abs(post["beta"].mean() - mean) < 0.12 * sd)
+    np.testing.assert_allclose(post["beta"].sd(), sd, rtol=0.08)
+    return seconds
 
 
 def posteriordb(options):

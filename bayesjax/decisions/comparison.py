@@ -62,7 +62,7 @@ def evidences(fits: Mapping[str, Any], shared: Iterable[str]) -> tuple[Array, Ar
 
 
 class Comparison(eqx.Module):
-    """A row for each model. A column, such as `comparison.prob`, has the models on its last axis."""
+    """A row for each model. A column, such as `.prob`, has the models on its last axis."""
 
     values: tuple[Array, ...]
     names: tuple[str, ...] = eqx.field(static=True)

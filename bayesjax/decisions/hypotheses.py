@@ -108,8 +108,8 @@ def test(prior: Any, posterior: Any, null: Any, *, prior_prob: ArrayLike = None)
         if any(isinstance(law, Draws | ConstrainedNormal | Gridded) for law in laws):
             raise ValueError(
                 "A point null needs exact densities: an estimate of one can be off by many orders "
-                "of magnitude in a tail. Fit both models and use bj.bayes_factor: the null may be a "
-                "Model with no parameter."
+                "of magnitude in a tail. Fit both models and use bj.bayes_factor: the null may be "
+                "a Model with no parameter."
             )
         height, odds = on_host(prior.log_prob(null)), np.zeros(())
         height = require(

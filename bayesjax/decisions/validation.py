@@ -40,9 +40,9 @@ class Loo(Result):
         if not len(rows):
             return ["The posterior itself failed its checks."]
         return [
-            f"{len(rows)} of the observations, first at index {rows[0]}, sway the posterior too much "
-            f"to be left out by reweighting (Pareto k up to {np.max(self.pareto_k):.2f}). Refit "
-            "without each, or use a likelihood with heavier tails."
+            f"{len(rows)} of the observations, first at index {rows[0]}, sway the posterior too "
+            f"much to be left out by reweighting (Pareto k up to {np.max(self.pareto_k):.2f}). "
+            "Refit without each, or use a likelihood with heavier tails."
         ]
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import ndtr, ndtri
 
 from ..numerics.inputs import (
     NONNEGATIVE,
@@ -155,9 +156,13 @@ def _interpolate(values: Array, weights: Array, p: Array) -> Array:
 def _weighted_quantile(values: Array, weights: Array, p: Array) -> Array:
     """`_interpolate`, with a derivative in the weights that does not rest on a single gap."""
     fixed = lax.stop_gradient(weights)
-    reach = jnp.minimum(jnp.sum(fixed**2) ** 0.2, jnp.minimum(p, 1 - p)) / 2 + 1e-300
-    below, middle, above = _interpolate(values, fixed, p + reach * jnp.array([-1, 0, 1]))
-    slope = jnp.nan_to_num(lax.stop_gradient((above - below) / (2 * reach)), posinf=0.0)
+    # The slope of the quantiles is nearly constant against normal scores, so it is taken there.
+    z, reach = ndtri(jnp.clip(lax.stop_gradient(p), 1e-9, 1 - 1e-9)), jnp.sum(fixed**2) ** 0.2
+    below, middle, above = _interpolate(
+        values, fixed, jnp.stack([ndtr(z - reach), p, ndtr(z + reach)])
+    )
+    slope = (above - below) / (2 * reach) * jnp.exp((z * z + LOG_2PI) / 2)
+    slope = jnp.nan_to_num(lax.stop_gradient(slope), posinf=0.0)
     return middle - slope * jnp.sum(jnp.where(values <= middle, weights - fixed, 0.0))
 
 

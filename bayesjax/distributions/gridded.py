@@ -46,7 +46,7 @@ def interpolate(read: Callable[[Array], Array], count: int, at: Array, order: in
 
 
 class Gridded(Univariate):
-    """The law of `support.constrain(centre + scale * stretch(t))`, for a t with a tabulated density.
+    """The law of `support.constrain(centre + scale * stretch(t))`, for a tabulated t.
 
     The table covers all but about 1e-10 of the mass, and the density is zero beyond it.
     """

@@ -1,4 +1,4 @@
-"""The trapezoid rule on a grid around one mode, in coordinates that whiten it and stretch its tails.
+"""The trapezoid rule around one mode, in coordinates that whiten it and stretch its tails.
 
 For a smooth density the error falls exponentially with the number of nodes. One parameter varies
 along the first axis alone, so that summing the other axes gives its marginal density at the nodes.
@@ -49,6 +49,7 @@ class Sweep(NamedTuple):
 class Integral(NamedTuple):
     sweep: Sweep
     error: Array  # of the log total
+    span: Array  # the first point of the table, and its step
     table: Array  # the log density along the first axis at CELLS + 1 points, with its peak near 0
     roughness: Array  # how far the integral of that table is from the total
     points: Array
@@ -108,11 +109,17 @@ def _refit(found: Sweep) -> tuple[Grid, Array]:
 
 def _finish(found: Sweep, change: Array, points: Array) -> Integral:
     xp, shares = namespace(found), found.shares[0]
-    at = np.linspace(0, len(shares) - 1, CELLS + 1)
-    table = interpolate(lambda i: shares[i], len(shares), at, 8)
-    roughness = abs(log_sum(table) + np.log(at[1]))
-    fixed = found if xp is np else jax.lax.stop_gradient(found)
-    return Integral(found, change + _refit(fixed)[1], table - table.max(), roughness, points)
+    fixed, count = found if xp is np else jax.lax.stop_gradient(found), len(shares)
+    # The table ends on the last node inside a cliff, or it would lose one of its own wide cells.
+    inside = fixed.shares[0] > FLOOR + 1
+    first, last = xp.argmax(inside), count - 1 - xp.argmax(inside[::-1])
+    at = first + (last - first) * np.linspace(0, 1, CELLS + 1)
+    table = interpolate(lambda i: shares[i], count, at, 8)
+    heights, (lower, upper) = xp.exp(table), found.grid.box[:, 0]
+    roughness = abs((heights[1:] + heights[:-1]).mean() / 2 * (last - first) - 1)
+    step = (upper - lower) / (count - 1)
+    span = xp.stack([lower + step * first, step * (last - first) / CELLS])
+    return Integral(found, change + _refit(fixed)[1], span, table - table.max(), roughness, points)
 
 
 def integrate(heights: Heights, grid: Grid, tolerance: float, known: Array = None) -> Integral:
@@ -146,7 +153,7 @@ def integrate(heights: Heights, grid: Grid, tolerance: float, known: Array = Non
 
 
 def integrate_traced(heights: Heights, fixed: Heights, grid: Grid, nodes: int | None) -> Integral:
-    """`integrate` with a fixed number of nodes. The box is fitted to `fixed`, which has no slope."""
+    """`integrate` with a set number of nodes. The box is fitted to `fixed`, which has no slope."""
     size = len(grid.loc)
     nodes = nodes or _TRACED_NODES[size]
     counts = (nodes * 3 // 2, *[nodes] * (size - 1))

@@ -38,9 +38,14 @@ class _Pinned(eqx.Module):
     stiffness: Array
     anchor: Array
 
-    def prepare(self) -> Callable[[Array], Array]:
-        log_density = self.target.prepare()
+    def _pin(self, log_density: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return lambda x: log_density(x) - jnp.sum(self.stiffness * (x - self.anchor) ** 2) / 2
+
+    def prepare(self) -> Callable[[Array], Array]:
+        return self._pin(self.target.prepare())
+
+    def prepare_rough(self) -> Callable[[Array], Array] | None:
+        return (rough := self.target.prepare_rough()) and self._pin(rough)
 
     @property
     def width(self) -> int:
@@ -87,7 +92,7 @@ def _suspects(target: Target) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _follow_rays(
-    target: Target, base: Array, rays: Array, overflows: Array, traced: bool
+    target: Target, height: Array, base: Array, rays: Array, overflows: Array, traced: bool
 ) -> tuple[Array, Array]:
     """Which rays never lose mass per order of magnitude; and the height at the tip of each."""
     xp = jnp if traced else np
@@ -103,7 +108,7 @@ def _follow_rays(
         return rung + 1, heights + rung * np.log(4), going, endless, tips
 
     # A plateau 1,000 below the mode could gather no mass within the range of a float.
-    floor = xp.full(len(rays), target.heights(base[None])[0] - 1000)
+    floor = xp.full(len(rays), height - 1000)
     state = 0, floor, xp.ones(len(rays), bool), xp.zeros(len(rays), bool), floor
     *_, going, endless, tips = while_loop(lambda s: (s[0] < 7) & s[2].any(), extend, state, traced)
     return endless | going, tips - floor - 1000
@@ -117,11 +122,11 @@ def _follow_scales(target: Target, peak: Peak, steps: Array, going: Array, trace
         rung, level, going, endless = state
         chosen = xp.arange(len(steps)) == xp.argmax(going)
         step = chosen.astype(float) @ steps
-        mass = _climb(target, peak.top + (rung + 1) * step, 1e6 * (step != 0)).log_mass
+        mass = _climb(target, peak.whitening.loc + (rung + 1) * step, 1e6 * (step != 0)).log_mass
         mass = mass if traced else np.asarray(mass)
         holds = mass > level - 0.2
         # In the end rounding defeats the search, which then finds no maximum.
-        fails = (holds & (rung == 5)) | ((mass == -np.inf) & (rung > 1))
+        fails = (holds & (rung == 11)) | ((mass == -np.inf) & (rung > 1))
         done = fails | ~holds
         restart = xp.where(done, 0, rung + 1), xp.where(done, -np.inf, mass)
         return *restart, going & ~(chosen & done), endless | (chosen & fails)
@@ -147,20 +152,31 @@ def check_propriety(target: Target, peak: Peak, traced: bool, smooth: bool = Tru
     lengths = xp.maximum(200 * sd[positions], 40.0)
     lengths = xp.where(outward == 0, lengths, 40.0)
     failed = search.status != Status.CONVERGED
-    rays = xp.concatenate([lengths[:, None] * axes, 40 * failed * peak.heading[None]])
-    rays, overflows = xp.concatenate([rays, -rays]), np.tile(np.append(outward != 0, False), 2)
+    rays, overflows = lengths[:, None] * axes, outward != 0
+    if None in target.proper:  # under a prior known to be flat, the failed search says enough
+        rays, overflows = xp.concatenate([rays, 40 * failed * peak.heading[None]]), [*overflows, 0]
+    rays, overflows = xp.concatenate([rays, -rays]), np.tile(np.array(overflows, bool), 2)
     # Off centre, since a density can be level along a line of symmetry that holds no mass.
     base = xp.where(failed, peak.top, peak.whitening.to_free(0.3 * np.cos(2.4 * np.arange(size))))
-    endless, drops = _follow_rays(target, base, rays, overflows, traced)
+    endless, drops = _follow_rays(
+        target,
+        peak.height if smooth else target.heights(base[None])[0],
+        base,
+        rays,
+        overflows,
+        traced,
+    )
     suspects = ((rays != 0) & endless[:, None]).any(0)
 
     scales = np.flatnonzero(outward)[:_MAX_SCALES]
     if smooth and 1 < size <= DENSE_LIMIT and len(scales):
-        slopes = drops[scales + (outward[scales] < 0) * (len(axes) + 1)] / 40
+        slopes = drops[scales + (outward[scales] < 0) * (len(rays) // 2)] / 40
         # No widening can make up for a steep power law, as that of many observations.
         is_safe = (slopes < -2 * size) & (slopes > -1e9)
+        # A flat prior on the scale of standardised effects leaves no mode, proper or not.
+        wanted = (~is_safe | failed) & ~suspects.any() & ~search.is_improper
         steps = 4.0 * outward[scales, None] * axes[scales]
-        endless = _follow_scales(target, peak, steps, ~is_safe & ~failed & ~suspects.any(), traced)
+        endless = _follow_scales(target, peak, steps, wanted, traced)
         suspects |= ((steps != 0) & endless[:, None]).any(0)
 
     is_new = suspects.any() & (search.status != Status.NOT_FINITE) & ~search.is_improper

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.gridded import CELLS, Gridded
+from ..distributions.gridded import Gridded
 from ..distributions.mixture import Mixture
 from ..distributions.supports import Interval, Support
 from ..models.binding import Layout
@@ -98,10 +98,11 @@ class QuadraturePosterior(WeightedPosterior):
         if self.log_evidence_error <= found.tolerance and found.roughness <= MAX_ERROR:
             return self._short_of_accuracy()
         return [
-            f"The grids did not settle: the error is about {self.log_evidence_error:.1g} in the log "
-            f"evidence and {found.roughness:.1g} in the marginals. The posterior may be improper, "
-            "or have a sharp bend, or a hard limit that its supports do not declare. Use bj.mcmc, "
-            "or under a transformation raise nodes."
+            f"The grids did not settle: the error is about {self.log_evidence_error:.1g} in the "
+            f"log evidence and {found.roughness:.1g} in the marginals. The posterior may "
+            "be improper, "
+            "or have a sharp bend, a hard limit that its supports do not declare, or mass within "
+            "rounding of a bound. Use bj.mcmc, or under a transformation raise nodes."
         ]
 
 
@@ -133,7 +134,7 @@ def _frame(target: Target, peak: Peak) -> Whitening:
 
 
 def _share_of(target: Target, peaks: list[Peak], index: int) -> Heights:
-    """The part of the density that belongs to one mode, in proportion to normal laws at them all."""
+    """One mode's part of the density, in proportion to normal laws at them all."""
     if len(peaks) == 1:
         return target.heights
 
@@ -146,8 +147,7 @@ def _share_of(target: Target, peaks: list[Peak], index: int) -> Heights:
 
 def _tabulate(integral: Integral, axis: Array) -> tuple[Array, ...]:
     grid = integral.sweep.grid
-    start, step = grid.box[0, 0], (grid.box[1, 0] - grid.box[0, 0]) / CELLS
-    return grid.loc[axis], grid.matrix[0, axis], start, step, integral.table
+    return grid.loc[axis], grid.matrix[0, axis], *integral.span, integral.table
 
 
 def _around(
@@ -209,7 +209,12 @@ def integrate_near_modes(
     valid = xp.where(search.is_improper | (search.status == Status.NOT_FINITE), np.nan, 1.0)
     totals, errors, roughness, evaluated = map(xp.stack, zip(*integrals, strict=True))
     shares, weights = valid * normalise(totals), valid * normalise(xp.concatenate(log_weights))
-    error, roughness = shares @ errors + 1e-15 * abs(totals).max(), shares @ roughness
+    spread = keep_weighty(xp.concatenate(points), weights)
+    values = target.constrain(spread)
+    # Where a value rounds to its bound, the density is lost; and about as much mass lies beyond.
+    rounded = ((target.constrain(spread + 0.3) == values) & (abs(values) < 1e14)).any(1)
+    error = shares @ errors + weights @ rounded + 1e-15 * abs(totals).max()
+    roughness = shares @ roughness
     mixed, limit = found.count <= min(len(peaks), MAX_MODES - 1), np.float64(tolerance or MAX_ERROR)
     ess = 1 / (weights**2).sum()
     supports = _supports(target.program, found.main.top)
@@ -222,9 +227,11 @@ def integrate_near_modes(
         log_evidence_error=error,
         method="quadrature",
         **target.identity(fingerprint),
-        values=valid * target.constrain(keep_weighty(xp.concatenate(points), weights)),
+        values=valid * values,
         weights=weights,
-        marginals=Gridded(*(valid * xp.stack(x, 1) for x in zip(*tables, strict=True)), None, None),
+        marginals=Gridded(
+            *[valid * xp.stack(x, 1) for x in zip(*tables, strict=True)] + [None] * 2
+        ),
         shares=shares,
         supports=supports,
         free=target.free,

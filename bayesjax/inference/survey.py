@@ -216,7 +216,7 @@ def look_around(problem: Problem) -> Survey:
 
 
 def are_modes_covered(found: Survey, frame: Whitening, points: Array, weights: Array) -> Array:
-    """Whether each mode with an estimated 1% of the mass has a tenth of that share of the weight."""
+    """Whether each mode with an estimated 1% of the mass has a tenth of that in weight."""
     xp = namespace(found, points, weights)
     if xp is np and found.shares[1] == 0:
         return np.True_

@@ -57,7 +57,7 @@ def _centred(rows: Array, weights: Array) -> Array:
 
 
 def refit_to_draws(current: Whitening, z: Array, weights: Array) -> Whitening:
-    """`refit` without gradients: toward the covariance of the draws, as far as they can be trusted."""
+    """`refit` without gradients: to the covariance of the draws, shrunk toward its diagonal."""
     xp, size, count = namespace(current, z, weights), z.shape[-1], weights.sum() * len(z)
     z = xp.nan_to_num(_centred(z, weights))
     variances = (z**2).sum(0) / count

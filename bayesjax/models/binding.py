@@ -166,7 +166,8 @@ class Binding:
             slopes.append(log_slope)
             return value
 
-        return *self.model.unfold(choose, self.data), slopes
+        params, entries = self.model.unfold(choose, self.data)
+        return params, entries, slopes
 
     def from_values(self, values: Array) -> tuple[Params, list]:
         """The parameters and their priors or supports, from one vector on their own scale."""

@@ -41,6 +41,8 @@ def _as_series(column: Any, name: str) -> Any:
         )
     if np.ndim(column) != 1:
         raise ValueError(f"The column {name!r} must be one-dimensional, and its name not repeated.")
+    if isinstance(dtype := getattr(column, "dtype", None), np.dtype) and dtype.kind in "biuf":
+        return np.asarray(column, np.int64 if dtype.kind in "iu" else np.float64)
     series = pandas.Series(getattr(column, "array", column), copy=False).infer_objects()
     if isinstance(series.dtype, pandas.CategoricalDtype):
         return series
@@ -71,7 +73,9 @@ def read_columns(frame: Any, texts: Iterable[str], missing: str, extra: Any = No
         raise ValueError(f"The columns {list(columns)} have different lengths, {sorted(lengths)}.")
     count = lengths.pop() if lengths else len(frame[next(iter(known.values()))]) if known else 0
     table = pandas.DataFrame(columns, index=pandas.RangeIndex(count), copy=False)
-    gaps = {name: column.isna().to_numpy() for name, column in columns.items() if column.hasnans}
+    gaps = {
+        x: gap for x, column in columns.items() if (gap := np.asarray(pandas.isna(column))).any()
+    }
     for name, gap in gaps.items() if missing == "error" else ():
         raise ValueError(
             f"The column {name!r} has {gap.sum()} missing values, first in row {gap.argmax()}. "
@@ -135,7 +139,7 @@ def response(text: str, table: Any) -> Array:
             raise TypeError(f"The response {name!r} must hold numbers or two labels.")
         return labels.codes.to_numpy(float)[:, None]
     source = (
-        table[[name]]
+        table[name].to_numpy()[:, None]
         if name in table
         else _materialise(f"0 + I({text})", table, na_action="ignore")
     )
@@ -215,7 +219,7 @@ def argument_column(table: Any, argument: str, default: Any) -> Array:
 def independent_root(matrix: Array, names: tuple[str, ...]) -> Array:
     """R of the matrix's QR factorisation, or an error that names the collinear columns."""
     count, size = matrix.shape
-    root = np.linalg.qr(matrix, mode="r")
+    root: Array = np.linalg.qr(matrix, mode="r")
     lengths = np.sqrt((root**2).sum(0))
     pivots = np.pad(np.abs(np.diagonal(root)), (0, max(size - count, 0)))
     for j in np.flatnonzero(pivots <= 1e-11 * lengths)[:1]:

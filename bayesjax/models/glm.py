@@ -74,7 +74,10 @@ class Family(NamedTuple):
         """The response, checked; and the trials, or None if there is one in each row."""
         columns, trials = response(text, table), argument_column(table, "trials", None)
         y, width = columns[:, 0], columns.shape[1]
-        if self.name != "binomial" and text.strip("`") in table.select_dtypes("category"):
+        if (
+            self.name != "binomial"
+            and getattr(table.get(text.strip("`")), "dtype", None) == "category"
+        ):
             raise TypeError(f"The response {text!r} holds labels, which needs family='binomial'.")
         if (width > 1) + (trials is not None) > (self.name == "binomial") or width > 2:
             raise ValueError(
@@ -147,7 +150,7 @@ class GLM(Model):
         return {_ALL: self.recipe.design.names} if _ALL in self.names else {}
 
     def encode(self, data: Any) -> Any:
-        is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design")) == 2
+        is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design", 0)) == 2
         return data if is_encoded else self.recipe.encode(data)
 
     def __repr__(self) -> str:
@@ -185,7 +188,7 @@ def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
             f"a dict of them by name, but is {choice!r}."
         )
     coefficients, unit = _default_prior(recipe.family, data)
-    prior = dict(zip(supports, [coefficients, Exponential(1 / unit)], strict=False))
+    prior: dict[str, Any] = dict(zip(supports, [coefficients, Exponential(1 / unit)], strict=False))
     if isinstance(choice, Distribution):
         prior[_ALL] = choice if choice.draw_shape else choice._broadcast((len(names),))
         if prior[_ALL].draw_shape != (len(names),):

@@ -38,7 +38,7 @@ def _refuse_moving_bounds(law: Any, moving: Any) -> None:
 
 def _mean_square_score(law: Any, d: Any, points: Array, weights: Array) -> Array:
     _, scores = jax.jvp(lambda law: law._log_prob(points, False), (law,), (d,))
-    return jnp.sum(weights * jnp.where(weights > 0, scores, 0.0) ** 2, 0)
+    return jnp.sum(weights * jnp.where(weights == 0, 0.0, scores) ** 2, 0)
 
 
 @functools.singledispatch

@@ -34,7 +34,9 @@ class JeffreysTerm(eqx.Module):
     def bind(cls, binding: Binding, program: Program, copies: float) -> "JeffreysTerm":
         model, free = binding.model, binding.free
         blocks = tuple(
-            tuple(free.positions(x for name in block for x in model.labels.get(name, [name])))
+            tuple(
+                free.positions(x for name in block for x in model.labels.get(name, [name])).tolist()
+            )
             for block in model.blocks
         )
         term = cls(binding.complete(model.held, "at"), np.float64(copies), blocks)

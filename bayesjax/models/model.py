@@ -166,7 +166,7 @@ class AbstractModel(eqx.Module):
         return data
 
     def unfold(self, choose: Callable[[str, Any], Array], data: Data) -> tuple[Params, list]:
-        """Walk through the parameters in order, letting `choose` give each a value from its entry."""
+        """Walk through the parameters in order, letting `choose` give each entry a value."""
         params: Params = {}
         entries = []
         for name, entry in zip(self.names, self.entries, strict=True):

@@ -1,5 +1,6 @@
 """A model and its data as a function of one unconstrained vector: what every route works on."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -50,13 +51,30 @@ class Target(eqx.Module):
 
         return log_density
 
+    def prepare_rough(self) -> Callable[[Array], Array] | None:
+        """The log density without the curvature of Jeffreys' prior, if slight and costly."""
+        if (
+            self.jeffreys is None
+            or self.program.width < 20 * self.free.size
+            or self.width * self.free.size < 10**5
+        ):
+            return None
+        rest = dataclasses.replace(self, jeffreys=None).prepare()
+        with_slope = jax.value_and_grad(self.jeffreys.prepare(self.program))
+
+        def log_density(x: Array) -> Array:
+            value, slope = with_slope(fixed := jax.lax.stop_gradient(x))
+            return rest(x) + value + slope @ (x - fixed)
+
+        return log_density
+
     def evaluate(self, x: Array) -> Evaluation:
         return self.program.prepare()(x)
 
     def heights(self, points: Array) -> Array:
-        """The log density at each row, with -inf for NaN."""
+        """The log density at each row, with -inf for NaN and at a pole."""
         heights = map_rows(self, points)
-        return namespace(heights).where(heights == heights, heights, -np.inf)
+        return namespace(heights).where(heights < np.inf, heights, -np.inf)
 
     def constrain(self, points: Array) -> Array:
         """The parameters on their own scale, for each row."""
@@ -130,7 +148,7 @@ class Problem(Binding):
         chosen = list(terms.values())[0 if self._prior else -1 :]
         density, jacobian, values = _combine(chosen, slopes, list(params.values()))
         law = law if self._blocks else None
-        self._copies = law and self.data.copies(law.draw_shape)
+        self._copies = 1.0 if law is None else self.data.copies(law.draw_shape)
         return Evaluation(density, jacobian, values, self.supports_for_users(entries), law)
 
     def raise_not_finite(self) -> NoReturn:

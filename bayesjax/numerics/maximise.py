@@ -10,8 +10,8 @@ import numpy as np
 from .inputs import Array
 from .lbfgs import lbfgs, solve_curvature
 from .linalg import cholesky, solve_cholesky
-from .loops import batch_size, vmap_in_batches
-from .newton import Optimum, Status, derivatives, newton
+from .loops import batch_size, select, vmap_in_batches
+from .newton import MAX_STEPS, Optimum, Status, derivatives, newton
 
 # Above this many coordinates no d × d matrix is formed, unless the caller needs one.
 DENSE_LIMIT = 500
@@ -24,7 +24,14 @@ def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
         if not dense:
             return optimum
         start = optimum.point
-    return newton(objective, start, problem.width)
+    if (rough := problem.prepare_rough()) is None:
+        return newton(objective, start, problem.width)
+    first = newton(rough, start, problem.width, 25)
+    gradient = jax.grad(objective)(first.point)
+    is_done = (gradient @ solve_cholesky(first.root, gradient) < 1e-15) & (not dense)
+    is_done &= first.status == Status.CONVERGED
+    second = newton(objective, first.point, problem.width, jnp.where(is_done, 0, MAX_STEPS))
+    return select(is_done, first, second)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -36,7 +43,7 @@ def _maximise(problem: Any, start: Array, dense: bool) -> Optimum:
 @_maximise.defjvp
 def _maximise_jvp(dense: bool, primals: Any, tangents: Any) -> tuple[Optimum, Optimum]:
     (problem, start), (d_problem, _) = primals, tangents
-    best = _maximise(problem, start, dense)
+    best = _maximise(problem, start, dense or len(start) <= DENSE_LIMIT)
     # A failed search has no derivative, and must not pass for one that has.
     valid = jnp.where(best.status == Status.CONVERGED, 1.0, jnp.nan)
     _, (d_value, d_gradient) = jax.jvp(
@@ -61,6 +68,7 @@ def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
     """A local maximum of `problem.prepare()`, by Newton's method or, in many dimensions, L-BFGS.
 
     `problem` is a pytree with that method and a `width`, the size of its largest working array.
-    With `dense`, the result has the exact Hessian's factor in any dimension.
+    Its `prepare_rough()` is None, or the same function with a cheaper, approximate Hessian, which
+    is tried first. With `dense`, the result has the exact Hessian's factor in any dimension.
     """
     return _maximise(problem, start, dense)

@@ -15,7 +15,7 @@ from .loops import batch_size, map_in_batches, select
 
 Objective = Callable[[Array], Array]
 
-_MAX_STEPS = 300
+MAX_STEPS = 300
 # The least squared pivot of a unit-diagonal Hessian that rounding cannot explain.
 SINGULAR = 1e-12
 LEAST_DAMPING = 1e-10
@@ -137,7 +137,7 @@ def _arrive(state: _State, x: Array, value: Array, gradient: Array, curvature: A
     return _State(best, step, gain, log_det, on_saddle, fading, state.kicks + on_saddle)
 
 
-def newton(objective: Objective, start: Array, width: int) -> Optimum:
+def newton(objective: Objective, start: Array, width: int, limit: Array = MAX_STEPS) -> Optimum:
     """Climb to a local maximum. `width` is the size of the objective's largest working array."""
 
     def iterate(state: _State) -> _State:
@@ -173,7 +173,7 @@ def newton(objective: Objective, start: Array, width: int) -> Optimum:
     zeros, infinity, zero = jnp.zeros_like(start), jnp.float64(jnp.inf), jnp.int64(0)
     best = Optimum(start, -infinity, jnp.eye(len(start)), zeros, zero, zero)
     best = lax.while_loop(
-        lambda state: (state.best.status == Status.RUNNING) & (state.best.steps < _MAX_STEPS),
+        lambda state: (state.best.status == Status.RUNNING) & (state.best.steps < limit),
         iterate,
         _State(best, zeros, infinity, infinity, jnp.array(False), zero, zero),
     ).best

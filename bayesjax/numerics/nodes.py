@@ -47,7 +47,7 @@ def find_peak(function: LogFunction, shape: tuple[int, ...]) -> tuple[Array, Arr
 
 
 def _outline(function: LogFunction, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The peak; and below and above it, the distance that holds most mass and one that holds all."""
+    """The peak; and below and above it, a distance with most mass and one with all."""
     peak, _ = find_peak(function, shape)
     ladder = _column(_LADDER, shape)
     heights = _heights(function, jnp.concatenate([peak - ladder, peak + ladder]))

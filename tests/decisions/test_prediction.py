@@ -59,7 +59,7 @@ def test_loo_against_exact_refits_and_arviz(route):
 
 
 def test_loo_flags_an_outlier_and_ranks_models():
-    with pytest.warns(bj.InferenceWarning, match="first at index 1"):
+    with pytest.warns(bj.InferenceWarning, match="2 of the observations"):
         bj.loo(level(), bj.mcmc(KEY, level(), data := {"y": [0.0, 12.0]}), data)
     models = {"wide": level(), "tight": level(0.1)}
     fits = {k: bj.loo(m, bj.infer(KEY, m, {"y": Y}), {"y": Y}) for k, m in models.items()}

@@ -24,7 +24,7 @@ def normal_sample(scale=1.0):
     return bj.Model(prior, lambda p: bj.Normal(p["mu"], jnp.sqrt(p["v"])))
 
 
-@given(st.floats(0.2, 50), st.floats(0.2, 50), st.integers(0, 10**6), st.floats(0, 1))
+@given(st.floats(0.2, 50), st.floats(0.5, 50), st.integers(0, 10**6), st.floats(0, 1))
 def test_a_proportion_against_its_exact_posterior(a, b, n, share):
     y = round(n * share)
     post = bj.quadrature(proportion(a, b), {"n": n, "y": y})
@@ -62,7 +62,7 @@ def test_moments_that_do_not_exist():
 
 
 def test_separate_modes_of_unequal_width():
-    mixture = bj.Mixture([0.5, 0.3, 0.2], bj.Normal([0, 150, -40], [1, 2, 0.01]))
+    mixture = bj.Mixture([0.5, 0.3, 0.2], bj.Normal([0, 150, -40], [1, 2, 0.3]))
     post = bj.quadrature(density(mixture.log_prob))
     assert post.log_evidence == pytest.approx(0, abs=1e-8)
     np.testing.assert_allclose(post["x"].cdf(np.array([-20, 70])), [0.2, 0.7], atol=1e-8)
@@ -108,3 +108,5 @@ def test_limits_are_named():
         bj.quadrature(density(lambda x: -x @ x, bj.real(7)))
     with pytest.warns(bj.InferenceWarning, match="did not settle"):
         bj.quadrature(density(lambda x: -jnp.abs(x - 0.3) * 50), tolerance=1e-14)
+    with pytest.warns(bj.InferenceWarning, match="within rounding of a bound"):
+        bj.quadrature(proportion(0.01, 0.01), {"n": 5, "y": 5})

@@ -96,7 +96,7 @@ def test_a_caret_is_a_power():
 def test_the_default_prior_is_blind_to_units_and_coding():
     other = FRAME.assign(y=1e6 * FRAME["y"] + 1e8, sex=FRAME["sex"].replace("f", "w"))
     other["dose (mg)"] = (FRAME["dose (mg)"] + 2000) * 1e-8
-    fits = [bj.laplace(*bj.glm("y ~ `dose (mg)` * sex", frame)) for frame in (FRAME, other)]
+    fits = [bj.quadrature(*bj.glm("y ~ `dose (mg)` + sex", frame)) for frame in (FRAME, other)]
     assert fits[0].log_evidence - fits[1].log_evidence == pytest.approx(8 * np.log(1e6), abs=1e-6)
 
 
@@ -126,7 +126,7 @@ def test_missing_values():
         bj.glm(FORMULA, gappy)
     dropped = bj.glm(FORMULA, gappy, missing="drop")
     np.testing.assert_allclose(bj.mle(*dropped).values, coefficients(FORMULA, FRAME[1:]))
-    fits = {"with": bj.laplace(*dropped), "without": bj.laplace(*bj.glm("y ~ old", gappy))}
+    fits = {x: bj.infer(KEY, *bj.glm(x, gappy, missing="drop")) for x in ["y ~ sex", "y ~ old"]}
     for compare in [lambda: bj.compare(fits), lambda: bj.bayes_factor(*fits.values())]:
         with pytest.raises(ValueError, match="different observations"):
             compare()

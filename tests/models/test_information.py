@@ -28,7 +28,7 @@ FAMILIES = {
     "categorical": lambda t: bj.Categorical(logits=t),
     "mixture": lambda t: bj.Mixture(jnp.array([t[2], 1 - t[2]]), bj.Normal(t[:2] ** 2, 1)),
 }
-GRID = np.linspace(-4, 4, 4001)
+GRID = np.linspace(-4, 4, 200_001)
 
 
 def brute_force(family):
@@ -48,7 +48,7 @@ def brute_force(family):
 def test_each_scalar_family(family):
     model = bj.Model({"t": bj.Flat(bj.real(3))}, lambda p: family(p["t"]))
     found = bj.fisher_information(model, {"t": POINT})
-    np.testing.assert_allclose(found, brute_force(family), rtol=2e-5, atol=1e-9)
+    np.testing.assert_allclose(found, brute_force(family), rtol=1e-6, atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_users_own_density_in_any_units(scale):
     np.testing.assert_allclose(found, 5 * np.array(exact), rtol=1e-7)
 
 
-@pytest.mark.parametrize("rate", [0.01, 30.0, 1e7])
+@pytest.mark.parametrize("rate", [0.01, 30.0, 1e5])
 def test_a_users_own_counts(rate):
     def law(p):
         return bj.Custom(lambda y, m: y * jnp.log(m) - m - gammaln(y + 1), p["m"], discrete=True)

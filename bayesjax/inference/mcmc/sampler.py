@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -150,14 +151,15 @@ def _with_evidence(
     return dataclasses.replace(post, log_evidence=valid * value, log_evidence_error=valid * error)
 
 
-def _escalate(plan: Plan, found: ChainDiagnostics, request: Request, first: Plan) -> Plan | None:
+def _escalate(
+    plan: Plan, found: ChainDiagnostics, request: Request, first: Plan, is_funnel: bool
+) -> Plan | None:
     """A more careful plan, if one could mend what failed."""
     passed, total = found.checks(), request.chains * plan.draws
     if not (passed["modes"] and passed["propriety"] and found.r_hat.max() < 1.2):
         return None
     if found.divergences:
-        # With no mode there is likely a funnel, where smaller steps only hide the divergences.
-        is_worthwhile = found.search.status == Status.CONVERGED and found.divergences < total / 20
+        is_worthwhile = found.divergences < total / 20 and not is_funnel
         pairs = zip(plan.blocks, plan.acceptance, strict=True)
         rates = tuple(max(rate, 0.99) if block.is_hamiltonian else rate for block, rate in pairs)
         return (
@@ -179,6 +181,11 @@ def run_plans(
     target, key_data = problem.target, np.asarray(jax.random.key_data(key))
     pareto_k = screen(target, found.main, False) if plans[0].name == "hmc" else np.float64(np.nan)
     is_safe = pareto_k < MAX_PARETO_K and found.count == 1 and not found.main.search.is_improper
+    # Where the density grows without limit as a scale vanishes, small steps only hide divergences.
+    shrunk = np.repeat(target.outward, list(map(math.prod, target.free.shapes))) * (
+        problem.start - found.main.top
+    )
+    is_funnel = found.main.search.status != Status.CONVERGED and shrunk.max() > 10
     plan: Plan | None = plans[0 if is_safe else -1]
     with Host(request.chains, request.progress) as host:
         while plan is not None:
@@ -190,7 +197,7 @@ def run_plans(
             plan = (
                 plans[-1]
                 if plan.name == "hmc"
-                else _escalate(plan, post.diagnostics, request, plans[-1])
+                else _escalate(plan, post.diagnostics, request, plans[-1], is_funnel)
             )
     return _with_evidence(key, target, post, run) if request.evidence else post
 
