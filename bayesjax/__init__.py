@@ -47,7 +47,7 @@ from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model
 from .numerics.estimate import Estimate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Bernoulli",

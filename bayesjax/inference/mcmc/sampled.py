@@ -29,7 +29,7 @@ class ChainDiagnostics(eqx.Module):
         divergences: The number of draws whose trajectory diverged.
         bfmi: The energy fraction of missing information of the worst chain; NaN without one.
         pareto_k: The tail shape of the Laplace approximation's weights; NaN if not computed.
-        near_normal: False if HMC ran on a posterior too far from normal for it.
+        near_normal: False if the posterior is too far from normal for HMC, or a funnel for NUTS.
         modes: The number of modes found that have real mass.
         modes_mixed: Whether the draws are spread over all of those.
         step_size: In whitened coordinates; for `gibbs`, of each block.
@@ -118,7 +118,10 @@ class SampledPosterior(Posterior):
             "modes": f"The posterior has {found.modes} or more separate modes, and the chains did "
             "not weigh them. If labels can switch, fix their order with bj.ordered or bj.Ordered.",
             "normality": "The posterior is too far from normal for HMC to reach its tails (Pareto "
-            f"k {found.pareto_k:.2f}). Leave the method at 'auto', or use 'nuts'.",
+            f"k {found.pareto_k:.2f}). Leave the method at 'auto', or use 'nuts'."
+            if self.method == "hmc"
+            else "The posterior is a funnel, whose neck the chains cannot enter. Write "
+            "hierarchical effects as mean + scale * z, or use bj.mixed_model.",
             "divergences": f"{found.divergences} trajectories diverged, so part of the posterior "
             "may be missing. Write hierarchical effects as mean + scale * z, and declare any hard "
             "limit of the density in the parameter's support.",

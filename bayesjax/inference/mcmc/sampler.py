@@ -85,6 +85,19 @@ def _is_near_normal(run: Run, pareto_k: Array) -> Array:
     return (pareto_k < MAX_PARETO_K) & (weights.mean() * (1 / weights).mean() < 10)
 
 
+def _nears_funnel(target: Target, found: Survey, points: Array) -> Array:
+    """Whether the draws approach zero in a scale at which the density grows without limit.
+
+    No step size reaches into that neck, and small ones only hide the divergences.
+    """
+    xp, main = namespace(points, found), found.main
+    outward = np.repeat(target.outward, list(map(math.prod, target.free.shapes)))
+    centre, logs = points.mean(0), outward[None] * points
+    is_neck = outward * (centre - main.top) > 10
+    is_near = logs.mean(0) - logs.min(0) > np.log(4)
+    return xp.any(is_neck & is_near) & xp.asarray(main.search.status != Status.CONVERGED)
+
+
 def _sample(
     plan: Plan,
     key: Array,
@@ -122,7 +135,9 @@ def _sample(
         divergences=(run.statistics["diverging"] > 0).sum(),
         bfmi=((xp.diff(energy) ** 2).mean(1) / energy.var(1)).min(),
         pareto_k=pareto_k,
-        near_normal=_is_near_normal(run, pareto_k) if plan.name == "hmc" else np.True_,
+        near_normal=_is_near_normal(run, pareto_k)
+        if plan.name == "hmc"
+        else ~(_nears_funnel(target, found, points) & plan.has_gradients),
         modes=count,
         modes_mixed=are_modes_covered(
             found, run.whitening, points, np.full(len(points), 1 / len(points))
@@ -151,15 +166,15 @@ def _with_evidence(
     return dataclasses.replace(post, log_evidence=valid * value, log_evidence_error=valid * error)
 
 
-def _escalate(
-    plan: Plan, found: ChainDiagnostics, request: Request, first: Plan, is_funnel: bool
-) -> Plan | None:
+def _escalate(plan: Plan, found: ChainDiagnostics, request: Request, first: Plan) -> Plan | None:
     """A more careful plan, if one could mend what failed."""
     passed, total = found.checks(), request.chains * plan.draws
-    if not (passed["modes"] and passed["propriety"] and found.r_hat.max() < 1.2):
+    if not (
+        passed["modes"] and passed["propriety"] and passed["normality"] and found.r_hat.max() < 1.2
+    ):
         return None
     if found.divergences:
-        is_worthwhile = found.divergences < total / 20 and not is_funnel
+        is_worthwhile = found.divergences < total / 20
         pairs = zip(plan.blocks, plan.acceptance, strict=True)
         rates = tuple(max(rate, 0.99) if block.is_hamiltonian else rate for block, rate in pairs)
         return (
@@ -181,11 +196,6 @@ def run_plans(
     target, key_data = problem.target, np.asarray(jax.random.key_data(key))
     pareto_k = screen(target, found.main, False) if plans[0].name == "hmc" else np.float64(np.nan)
     is_safe = pareto_k < MAX_PARETO_K and found.count == 1 and not found.main.search.is_improper
-    # Where the density grows without limit as a scale vanishes, small steps only hide divergences.
-    shrunk = np.repeat(target.outward, list(map(math.prod, target.free.shapes))) * (
-        problem.start - found.main.top
-    )
-    is_funnel = found.main.search.status != Status.CONVERGED and shrunk.max() > 10
     plan: Plan | None = plans[0 if is_safe else -1]
     with Host(request.chains, request.progress) as host:
         while plan is not None:
@@ -197,7 +207,7 @@ def run_plans(
             plan = (
                 plans[-1]
                 if plan.name == "hmc"
-                else _escalate(plan, post.diagnostics, request, plans[-1], is_funnel)
+                else _escalate(plan, post.diagnostics, request, plans[-1])
             )
     return _with_evidence(key, target, post, run) if request.evidence else post
 
