@@ -42,6 +42,7 @@ from .inference.modes import Mode, map_estimate, mle
 from .inference.posterior import Posterior
 from .inference.quadrature import quadrature
 from .inference.result import InferenceWarning
+from .latent.mixed import MixedModel, mixed_model
 from .models.densities import fisher_information, log_prior
 from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model

@@ -14,7 +14,7 @@ class Table:
     """Labelled rows that print as text or HTML. `table["mean"]` is a column as an array."""
 
     title: str
-    labels: list[str]
+    labels: list[Any]
     columns: dict[str, np.ndarray]
     notes: list[str]
 
@@ -27,12 +27,13 @@ class Table:
         return pandas.DataFrame(self.columns, index=self.labels)
 
     def _cell(self, column: str, row: int) -> str:
-        return f"{self.columns[column][row]:.{2 if column.endswith('error') else 6}g}"
+        value, digits = self.columns[column][row], 2 if column.endswith(("error", "|)")) else 6
+        return value if isinstance(value, str) else f"{value:.{digits}g}"
 
     def _rows(self) -> list[list[str]]:
         count, half = len(self.labels), _MAX_ROWS // 2
         shown = range(count) if count <= _MAX_ROWS else [*range(half), *range(count - half, count)]
-        rows = [[self.labels[i], *(self._cell(name, i) for name in self.columns)] for i in shown]
+        rows = [[str(self.labels[i]), *(self._cell(name, i) for name in self.columns)] for i in shown]
         if count > _MAX_ROWS:
             rows.insert(half, [f"({count - _MAX_ROWS} more)", *["..."] * len(self.columns)])
         return [["", *self.columns], *rows]
@@ -70,3 +71,24 @@ class Summary(Table):
         if -8 <= place <= 4:
             return f"{value:.{max(-place, 0)}f}"
         return f"{value:.{int(np.clip(np.log10(abs(value) or sd) - place, 0, 16))}e}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Lines of text above some tables. Indexing and `to_pandas` give the last table's columns."""
+
+    lines: list[str]
+    tables: list[Table]
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.tables[-1][column]
+
+    def to_pandas(self) -> Any:
+        return self.tables[-1].to_pandas()
+
+    def __repr__(self) -> str:
+        return "\n\n".join(["\n".join(self.lines), *map(repr, self.tables)])
+
+    def _repr_html_(self) -> str:
+        head = "<br>".join(map(html.escape, self.lines))
+        return "".join([f"<p>{head}</p>", *(table._repr_html_() for table in self.tables)])

@@ -28,6 +28,11 @@ def read_names(text: str) -> set[str]:
     return {token.strip("`'\"") for token in _NAMES.findall(text)}
 
 
+def mask_quoted(text: str) -> str:
+    """The text with its quoted parts blanked, so that operators in them do not count."""
+    return re.sub(_QUOTED, lambda found: "_" * len(found[0]), text)
+
+
 def _as_series(column: Any, name: str) -> Any:
     """A column of any kind in pandas, with numbers as floats unless they are whole."""
     import narwhals
@@ -78,8 +83,8 @@ def read_columns(frame: Any, texts: Iterable[str], missing: str, extra: Any = No
     }
     for name, gap in gaps.items() if missing == "error" else ():
         raise ValueError(
-            f"The column {name!r} has {gap.sum()} missing values, first in row {gap.argmax()}. "
-            "Fill them in, or leave those rows out of the fit with missing='drop'."
+            f"The column {name.removeprefix('|')!r} has {gap.sum()} missing values, first in row "
+            f"{gap.argmax()}. Fill them in, or leave those rows out of the fit with missing='drop'."
         )
     if gaps:
         table = table[~np.any(list(gaps.values()), 0)].reset_index(drop=True)
@@ -94,7 +99,7 @@ def split_formula(formula: str) -> tuple[str, str]:
     if not isinstance(formula, str):
         raise TypeError(f"The formula must be text, such as 'y ~ x', but is {formula!r}.")
     text = re.sub(rf"({_QUOTED})|\^", lambda found: found[1] or "**", formula)
-    sides = re.split("~", re.sub(_QUOTED, lambda found: "_" * len(found[0]), text))
+    sides = mask_quoted(text).split("~")
     if len(sides) != 2 or not all(side.strip() for side in sides):
         raise ValueError(f"The formula must have the form 'response ~ terms', but is {formula!r}.")
     return text[: len(sides[0])].strip(), text[len(sides[0]) + 1 :].strip()

@@ -15,6 +15,7 @@ from .newton import MAX_STEPS, Optimum, Status, derivatives, newton
 
 # Above this many coordinates no d × d matrix is formed, unless the caller needs one.
 DENSE_LIMIT = 500
+_MAX_RESUMED = 4
 
 
 def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
@@ -34,16 +35,34 @@ def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
     return select(is_done, first, second)
 
 
+def _solve_from_each(problem: Any, starts: Array, dense: bool) -> Optimum:
+    """The best of several searches. One that ends without converging is resumed a few times."""
+
+    def search(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        row, resumed, point, best = state
+        found = _solve(problem, jnp.where(resumed > 0, point, starts[row]), dense)
+        is_done, was_done = found.status == Status.CONVERGED, best.status == Status.CONVERGED
+        margin = jnp.where(was_done, 1e-7, jnp.where(is_done, -1e-7, 0.0))
+        best = select((found.value >= best.value + margin) | (row + resumed == 0), found, best)
+        moves_on = is_done | (resumed == _MAX_RESUMED) | (found.status == Status.NOT_FINITE)
+        return row + moves_on, jnp.where(moves_on, 0, resumed + 1), found.point, best
+
+    count, zero = jnp.maximum(jnp.isfinite(starts).all(1).sum(), 1), jnp.int64(0)
+    blank = Optimum(starts[0], -jnp.inf, jnp.eye(starts.shape[1]), starts[0], zero, zero)
+    return jax.lax.while_loop(lambda x: x[0] < count, search, (zero, zero, starts[0], blank))[3]
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _maximise(problem: Any, start: Array, dense: bool) -> Optimum:
-    size = batch_size(problem.width * min(len(start), DENSE_LIMIT))
-    return vmap_in_batches(lambda p, x: _solve(p, x, dense), size)(problem, start)
+    size = batch_size(problem.width * min(start.shape[-1], DENSE_LIMIT))
+    solve = _solve if start.ndim == 1 else _solve_from_each
+    return vmap_in_batches(lambda p, x: solve(p, x, dense), size)(problem, start)
 
 
 @_maximise.defjvp
 def _maximise_jvp(dense: bool, primals: Any, tangents: Any) -> tuple[Optimum, Optimum]:
     (problem, start), (d_problem, _) = primals, tangents
-    best = _maximise(problem, start, dense or len(start) <= DENSE_LIMIT)
+    best = _maximise(problem, start, dense or start.shape[-1] <= DENSE_LIMIT)
     # A failed search has no derivative, and must not pass for one that has.
     valid = jnp.where(best.status == Status.CONVERGED, 1.0, jnp.nan)
     _, (d_value, d_gradient) = jax.jvp(
@@ -70,5 +89,6 @@ def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
     `problem` is a pytree with that method and a `width`, the size of its largest working array.
     Its `prepare_rough()` is None, or the same function with a cheaper, approximate Hessian, which
     is tried first. With `dense`, the result has the exact Hessian's factor in any dimension.
+    `start` may have a row for each of several searches; final rows of NaN are passed over.
     """
     return _maximise(problem, start, dense)

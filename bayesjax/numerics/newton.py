@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .inputs import Array
+from .inputs import Array, namespace
 from .linalg import cholesky, solve_cholesky
 from .loops import batch_size, map_in_batches, select
 
@@ -61,7 +61,7 @@ def derivatives(objective: Objective, x: Array, width: int) -> tuple[Array, Arra
 def scatter(count: Array, size: int) -> Array:
     """A fixed direction without symmetries, different for each `count`."""
     phase = np.sqrt(np.arange(2, size + 2) * np.pi) * (count + 1.0)
-    return 2 * (phase - jnp.floor(phase)) - 1
+    return 2 * (phase - namespace(count).floor(phase)) - 1
 
 
 def finite_start(attempt: Array, size: int) -> Array:

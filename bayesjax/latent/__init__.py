@@ -1,0 +1,1 @@
+"""Latent Gaussian structure: marginal likelihoods, mixed models and smoothing."""
