@@ -42,7 +42,10 @@ from .inference.modes import Mode, map_estimate, mle
 from .inference.posterior import Posterior
 from .inference.quadrature import quadrature
 from .inference.result import InferenceWarning
-from .latent.mixed import MixedModel, mixed_model
+from .latent.fit import MixedFit
+from .latent.marginal import MarginalLikelihood
+from .latent.mixed import MixedModel
+from .latent.reading import mixed_arrays, mixed_model
 from .models.densities import fisher_information, log_prior
 from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model
@@ -77,6 +80,9 @@ __all__ = [
     "LogDensity",
     "LogNormal",
     "Lomax",
+    "MarginalLikelihood",
+    "MixedFit",
+    "MixedModel",
     "Mixture",
     "Mode",
     "Model",
@@ -109,6 +115,8 @@ __all__ = [
     "loo",
     "map_estimate",
     "mcmc",
+    "mixed_arrays",
+    "mixed_model",
     "mle",
     "ordered",
     "positive",

@@ -109,7 +109,9 @@ def awkward_design(seed):
     rng = np.random.default_rng(seed)
     count, shape = rng.integers(3, 25), SHAPES[seed % len(SHAPES)]
     sizes = rng.geometric(1 / rng.choice([2, 4, 10]), count)
-    sizes[:2] += 4 + np.maximum(3 * count - sizes.sum(), 0) * ("w" in shape) + count * ("x" in shape)
+    sizes[:2] += (
+        4 + np.maximum(3 * count - sizes.sum(), 0) * ("w" in shape) + count * ("x" in shape)
+    )
     g = np.repeat(np.arange(count), sizes)
     h, z = rng.integers(rng.integers(2, 8), size=len(g)), rng.normal(size=(len(g), 3))
     h[:3], z[:, 0] = [0, 0, 1], 1
@@ -137,6 +139,6 @@ def designs(_):
     fits = [bj.mixed_model(*case).fit() for case in cases]
     gaps = np.array([fit.criterion for fit in fits]) - lme4_criteria(cases)
     print(f"  ok {sum(fit.ok for fit in fits)}, singular {sum(fit.singular for fit in fits)}")
-    print(f"  lme4 refused {np.isnan(gaps).sum()}; our criterion is at most {np.nanmax(gaps):.1e} above")
+    print(f"  lme4 refused {np.isnan(gaps).sum()}; ours is at most {np.nanmax(gaps):.1e} above")
     print(f"  lme4's, and lower by over 1e-4 in {np.sum(gaps < -1e-4)}")
     assert not (gaps > 1e-4).any()

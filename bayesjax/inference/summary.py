@@ -33,7 +33,9 @@ class Table:
     def _rows(self) -> list[list[str]]:
         count, half = len(self.labels), _MAX_ROWS // 2
         shown = range(count) if count <= _MAX_ROWS else [*range(half), *range(count - half, count)]
-        rows = [[str(self.labels[i]), *(self._cell(name, i) for name in self.columns)] for i in shown]
+        rows = [
+            [str(self.labels[i]), *(self._cell(name, i) for name in self.columns)] for i in shown
+        ]
         if count > _MAX_ROWS:
             rows.insert(half, [f"({count - _MAX_ROWS} more)", *["..."] * len(self.columns)])
         return [["", *self.columns], *rows]

@@ -7,10 +7,11 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ..models.formula import independent_root
+from ..numerics.blocks import matmul
 from ..numerics.inputs import Array
+from .factors import Factor, Grouped, NewRows
 from .gaussian import Reduction, Serial
 from .structure import Structure, arrange, build
-from .terms import Factor, Grouped
 from .variances import Blocks
 
 
@@ -46,7 +47,11 @@ def order_in_time(codes: Array, times: Array) -> Serial:
         i = steps.argmin()
         raise ValueError(f"Rows {earlier[i]} and {later[i]} have the same group and the same time.")
     signed = bool((steps == np.round(steps)).all() and (steps == 1).any() and np.median(steps) < 10)
-    previous, gaps, unit = np.arange(len(codes)), np.zeros(len(codes)), 1.0 if signed else np.median(steps)
+    previous, gaps, unit = (
+        np.arange(len(codes)),
+        np.zeros(len(codes)),
+        1.0 if signed else np.median(steps),
+    )
     previous[later], gaps[later] = earlier, steps / unit
     return Serial(previous, gaps, np.float64(unit), signed)
 
@@ -62,6 +67,7 @@ class MixedDesign(eqx.Module):
     z: Structure
     x_back: Array
     z_back: tuple[Array, ...]
+    z_forth: tuple[Array, ...]  # their inverses
     values: tuple[Array, ...]
     codes: tuple[Array, ...]
     offset: Array
@@ -91,6 +97,7 @@ class MixedDesign(eqx.Module):
         self.factors, self.codes = (tuple(groups[k][i] for k in order) for i in range(2))
         parts = [_standardise_factor(groups[k], scale) for k in order]
         self.values, self.z_back = (tuple(part[i] for part in parts) for i in range(2))
+        self.z_forth = tuple(map(np.linalg.inv, self.z_back))
         self.z = build(self.values, self.codes, [sizes[k][1] for k in order], depth, previous)
         self.reduction = None
         if is_gaussian and serial is None:
@@ -104,6 +111,19 @@ class MixedDesign(eqx.Module):
     @property
     def rows(self) -> int:
         return self.x.shape[1]
+
+    def relative(self, roots: Sequence[Array], sigma: Array) -> list[Array]:
+        """Each Λ, from roots of the covariances in the user's units."""
+        pairs = zip(self.z_forth, roots, strict=True)
+        return [matmul(forth, root) / (1.0 if sigma is None else sigma) for forth, root in pairs]
+
+    def own_rows(self, trials: Array) -> NewRows:
+        """The rows of the fit, in the user's units again."""
+        scale = 1.0 if self.scale is None else self.scale
+        parts = zip(self.factors, self.codes, self.z_forth, self.values, strict=True)
+        groups = [Grouped(factor, codes, forth.T @ z / scale) for factor, codes, forth, z in parts]
+        x = np.linalg.solve(self.x_back.T, self.x / scale).T
+        return NewRows(x, groups, 0.0 if self.offset is None else self.offset, scale**2, trials)
 
     def weigh(self, y: Array) -> Array:
         """A response less its offset, on the scale of the rows."""

@@ -6,6 +6,7 @@ conditional means and covariances are the derivatives of those two in the cross-
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,9 +24,51 @@ from ..numerics.blocks import (
     transpose,
 )
 from ..numerics.inputs import Array
-from .structure import Gram, Pattern
+from .structure import Cells, Gram, Pattern
 
 Roots = Sequence[Array]
+
+
+def conditional(gram: Array, root: Array) -> tuple[Array, Array]:
+    """For blocks A of ZᵀZ: (A + Σ⁻¹)⁻¹, also where Σ is singular, and Σ log det(I + AΣ)."""
+    root = root[:, :, None]
+    inverse, log_det = invert_blocks(identity(len(root)) + product(transpose(root), gram, root))
+    return product(root, inverse, transpose(root)), log_det
+
+
+class Meetings(NamedTuple):
+    """J: a factor's rows against the crossed effects: (q, cells), or (q, crossed, groups)."""
+
+    values: Array
+    cells: Cells | None
+    size: int
+
+    def times(self, blocks: Array) -> "Meetings":
+        """W J, for a block W of each group."""
+        if self.cells is None:
+            return self._replace(values=product(blocks, self.values))
+        return self._replace(
+            values=product(take(blocks, self.cells.group), self.values[:, None])[:, 0]
+        )
+
+    def project(self, right: Array) -> Array:
+        """Jᵀ times (columns, r, groups)."""
+        if self.cells is None:
+            return total_product(self.values, right)
+        each = product(self.values[None], take(right, self.cells.group))[0]
+        return segment_sum(each, self.cells.column, self.size).T
+
+    def gram(self, blocks: Array) -> Array:
+        """Jᵀ W J, for symmetric blocks."""
+        left, right, where = self.values, self.times(blocks).values, self.cells
+        if where is None:
+            return total_product(left, right)
+        pairs = sum(
+            take(a, where.left) * take(b, where.right) for a, b in zip(left, right, strict=True)
+        )
+        halves = jnp.concatenate([pairs, sum(left * right) / 2])
+        lower = segment_sum(halves, where.target, self.size**2).reshape(self.size, self.size)
+        return lower + lower.T
 
 
 class System(eqx.Module):
@@ -51,27 +94,34 @@ class System(eqx.Module):
     def eliminate(self, roots: Roots) -> tuple[Array, Array]:
         system, total = self, jnp.zeros(())
         for level, root in enumerate(roots[: self.pattern.depth]):
-            own, root, eye = system._own(level), root[:, :, None], identity(len(root))
             if self.split and level == 0:
-                half = product(own, root)
-                weight, log_det = invert_blocks(eye + product(half, transpose(half)))
-                system = system._absorb(0, weight - eye, weight)
+                system, log_det, _ = self.eliminate_first(root)
             else:
-                inverse, log_det = invert_blocks(eye + product(transpose(root), own, root))
-                weight = -product(root, inverse, transpose(root))
-                system = system._absorb(level, weight, weight)
+                covariance, log_det = conditional(system.own(level), root)
+                system = system.absorb(level, -covariance, -covariance)
             total += log_det
         if not self.pattern.crossed:
             return system.corner, total
-        square = system._scale(roots, system._scale(roots, system.gram.square, 0), 1)
-        side = system._scale(roots, system.sides[-1], 0)
+        square = system.scale(roots, system.scale(roots, system.gram.square, 0), 1)
+        side = system.scale(roots, system.sides[-1], 0)
         explained, log_det = quadratic(square + jnp.eye(len(square)), side)
         return system.corner - explained, total + log_det
 
-    def _own(self, level: int) -> Array:
+    def eliminate_first(self, root: Array) -> tuple["System", Array, Array]:
+        """If `split`: the rest, the log determinant, and what takes the first rows to ZᵀV⁻¹C."""
+        half, eye = product(own := self.own(0), root[:, :, None]), identity(len(root))
+        inverse, log_det = invert_blocks(eye + product(half, transpose(half)))
+        return self.absorb(0, inverse - eye, inverse), log_det, product(transpose(own), inverse)
+
+    def own(self, level: int) -> Array:
         return self.gram.blocks[level][:, : self.pattern.sizes[level][0]]
 
-    def _absorb(self, level: int, among: Array, weight: Array) -> "System":
+    def meetings(self, level: int) -> Meetings:
+        size, cells = self.pattern.crossed, self.pattern.cells
+        values = self.gram.blocks[level][:, -size:] if cells is None else self.gram.cells
+        return Meetings(values, cells, size)
+
+    def absorb(self, level: int, among: Array, weight: Array) -> "System":
         """Add Dᵀ W D to all that follows a level, where D is that level's rows.
 
         W is `among` between effects, or None for nothing, and `weight` for the columns of C.
@@ -89,22 +139,13 @@ class System(eqx.Module):
             if among is not None:
                 blocks[k] += segment_sum(product(left, among, rest), index, count)
             rest = rest[:, size:]
-        if (where := pattern.cells) is not None:
-            each = (cells[:, None] * take(solved, where.group)).sum(0)
-            sides[-1] += segment_sum(each, where.column, len(square)).T
-            if among is not None:
-                right = product(take(among, where.group), cells[:, None])[:, 0]
-                pairs = (take(cells, where.left) * take(right, where.right)).sum(0)
-                lower = segment_sum(pairs, where.target, square.size).reshape(square.shape)
-                diagonal = segment_sum((cells * right).sum(0), where.column, len(square))
-                square += lower + lower.T + jnp.diag(diagonal)
-        elif pattern.crossed:
-            sides[-1] += total_product(rest, solved)
-            square += 0.0 if among is None else total_product(rest, product(among, rest))
+        if pattern.crossed:
+            sides[-1] += (meetings := self.meetings(level)).project(solved)
+            square += 0.0 if among is None else meetings.gram(among)
         corner = self.corner + total_product(sides[level], solved)
         return System(pattern, Gram(tuple(blocks), cells, square), tuple(sides), corner)
 
-    def _scale(self, roots: Roots, matrix: Array, axis: int) -> Array:
+    def scale(self, roots: Roots, matrix: Array, axis: int) -> Array:
         """Λᵀ times a matrix, or the matrix times Λ, for the crossed effects: a band at a time."""
         positions, roots, total = self.pattern.positions(), roots[self.pattern.depth :], 0.0
         for shift in range(max(map(len, roots))):
@@ -121,10 +162,10 @@ class System(eqx.Module):
         """The plain cross-products of a `split` system."""
         if not self.split:
             return self
-        whole, back = self._absorb(0, None, identity(len(self._own(0)))), transpose(self._own(0))
+        whole, back = self.absorb(0, None, identity(len(self.own(0)))), transpose(self.own(0))
         (first, *blocks), cells, square = whole.gram
         if self.pattern.cells is not None:
-            cells = product(take(back, self.pattern.cells.group), cells[:, None])[:, 0]
+            cells = self.meetings(0).times(back).values
         gram = Gram((product(back, first), *blocks), cells, square)
         return dataclasses.replace(
             whole, gram=gram, sides=(product(back, whole.sides[0]), *whole.sides[1:])

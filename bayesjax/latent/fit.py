@@ -6,13 +6,15 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..distributions.base import Distribution
+from ..distributions.real import Normal, StudentT
 from ..inference.result import Result
 from ..inference.summary import Report, Table
 from ..models.glm import Family
 from ..numerics.inputs import Array, UnknownNameError, is_traced, namespace, on_host, suggest
 from ..numerics.newton import Status
 from .estimation import Estimates
-from .terms import Factor, Levels
+from .factors import Factor, Levels, free_name
 
 
 class Effects(eqx.Module):
@@ -121,7 +123,9 @@ class MixedFit(Result):
         valid = xp.where(has_answer, 1.0, np.nan)
         sds = [xp.sqrt(xp.where(x > 0, x, 1.0)) * (x > 0) for x in found.effect_vars]
         groups = tuple(
-            Effects(*(valid * x[:, : len(factor.levels)].T for x in pair), factor.terms, factor.levels)
+            Effects(
+                *(valid * x[:, : len(factor.levels)].T for x in pair), factor.terms, factor.levels
+            )
             for factor, *pair in zip(about.factors, found.effects, sds, strict=True)
         )
         return cls(
@@ -147,8 +151,23 @@ class MixedFit(Result):
 
     @property
     def params(self) -> dict[str, Array]:
-        """The fixed effects by name."""
-        return {name: self.coef[..., i] for i, name in enumerate(self.names)}
+        """Every estimate by name, such as "Days", "sd(Days|Subject)" and "sigma"."""
+        found = {name: self.coef[..., i] for i, name in enumerate(self.names)}
+        parts = zip(self.about.factors, self.sds.values(), self.correlations.values(), strict=True)
+        for factor, sds, correlations in parts:
+            found |= {name: sds[..., j] for j, name in enumerate(factor.sd_names)}
+            found |= {name: correlations[..., i, j] for (i, j), name in factor.cor_names.items()}
+        rest = {"sigma": self.residual_sd, "phi": self.phi}
+        return found | {
+            free_name(x, found): value for x, value in rest.items() if value is not None
+        }
+
+    def __getitem__(self, name: str) -> Distribution:
+        """A fixed effect's t distribution, or for counts its normal one: `fit["x"].interval()`."""
+        if name not in self.names:
+            raise UnknownNameError(f"There is no fixed effect {name!r}.{suggest(name, self.names)}")
+        df, coef, se = (x[..., self.names.index(name)] for x in (self.df, self.coef, self.se))
+        return Normal(coef, se) if self.residual_sd is None else StudentT(df, coef, se)
 
     @property
     def se(self) -> Array:
@@ -180,7 +199,9 @@ class MixedFit(Result):
         """NaN beside a variance of zero."""
         pairs = zip(self.covariances.values(), self.sds.values(), strict=True)
         with np.errstate(invalid="ignore"):
-            return self._by_name([(x / sd[..., None] / sd[..., None, :]).clip(-1, 1) for x, sd in pairs])
+            return self._by_name(
+                [(x / sd[..., None] / sd[..., None, :]).clip(-1, 1) for x, sd in pairs]
+            )
 
     def _problems(self) -> list[str]:
         if cause := _CAUSES.get(Status(int(self.diagnostics.status))):
@@ -198,7 +219,9 @@ class MixedFit(Result):
             for j, start in enumerate(np.repeat(ends - factor.blocks, factor.blocks)):
                 labels.append(f"{factor.terms[j]} | {factor.name}")
                 sds.append(self.sds[factor.name][j])
-                lines.append(" ".join(f"{x:.2f}" for x in self.correlations[factor.name][j, start:j]))
+                lines.append(
+                    " ".join(f"{x:.2f}" for x in self.correlations[factor.name][j, start:j])
+                )
         if self.residual_sd is not None:
             labels, sds, lines = [*labels, "Residual"], [*sds, self.residual_sd], [*lines, ""]
         columns = {"Variance": np.square(sds), "Std.Dev.": np.array(sds)}
@@ -219,8 +242,15 @@ class MixedFit(Result):
         kind = f"Mixed model ({', '.join(about.family)}) fit by ML with "
         kind += "Laplace's approximation" if about.nodes == 1 else f"{about.nodes} nodes"
         if self.residual_sd is not None:
-            columns["df"], letter, kind = df, "t", f"Linear mixed model fit by {about.method.upper()}"
-        columns |= {f"{letter} value": coef / se, f"Pr(>|{letter}|)": 2 * stdtr(df, -abs(coef / se))}
+            columns["df"], letter, kind = (
+                df,
+                "t",
+                f"Linear mixed model fit by {about.method.upper()}",
+            )
+        columns |= {
+            f"{letter} value": coef / se,
+            f"Pr(>|{letter}|)": 2 * stdtr(df, -abs(coef / se)),
+        }
         name = "REML criterion" if about.method == "reml" else "-2 log likelihood"
         title = [f"{kind}: {self._status()}", about.formula, f"{name}: {self.criterion:.4f}"]
         notes = ["The fit is singular: a variance is 0, or a correlation ±1."] * bool(self.singular)

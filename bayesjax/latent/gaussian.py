@@ -1,7 +1,7 @@
 """The marginal likelihood of a linear mixed model, from its response and its design."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from ..numerics.blocks import identity, invert, matmul, quadratic, take
 from ..numerics.inputs import Array, namespace
 from ..numerics.special import LOG_2PI
 from .elimination import Roots, System
+from .expansion import Expansion, expand
 from .structure import Structure
 from .variances import Blocks, from_moments, on_diagonal, spread_starts, to_roots
 
@@ -64,6 +65,25 @@ class Serial(eqx.Module):
         """Each residual's correlation with the previous one, and the sd of what is new in it."""
         rho = jnp.where(self.gaps > 0, phi ** jnp.where(self.gaps > 0, self.gaps, 1.0), 0.0)
         return rho, jnp.sqrt((1 - rho) * (1 + rho))
+
+    def colour(self, phi: Array, noise: Array) -> Array:
+        """Residuals from independent noise. Each pass doubles how far back a row has looked."""
+
+        def double(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            total, rho, back = state
+            return total + rho * total[back], rho * rho[back], back[back]
+
+        rho, sd = self.lags(phi)
+        return jax.lax.fori_loop(
+            0, len(noise).bit_length(), double, (sd * noise, rho, self.previous)
+        )[0]
+
+    def per_unit(self, phi: Array) -> Array:
+        """The correlation one unit of the user's time apart."""
+        return phi if self.signed else phi ** (1 / self.unit)
+
+    def from_unit(self, phi: Array) -> Array:
+        return phi if self.signed else phi**self.unit
 
     def whiten(self, phi: Array, z: Structure, columns: Array) -> tuple[Structure, Array, Array]:
         """The design and columns with independent residuals, and their log determinant."""
@@ -131,13 +151,49 @@ class Gaussian(eqx.Module):
         matrix, log_det = system.eliminate(roots)
         return matrix, log_det + serial
 
-    def log_likelihood(self, roots: Roots, phi: Array, sigma: Array = None) -> Array:
-        squares, log_det = project_out(*self.reduce(roots, phi), self.reml)
+    def from_products(self, matrix: Array, log_det: Array, sigma: Array = None) -> Array:
+        squares, log_det = project_out(matrix, log_det, self.reml)
         variance = squares / self.freedom if sigma is None else sigma**2
         fit = self.freedom if sigma is None else squares / variance
         return -(log_det + self.constant + fit + self.freedom * (jnp.log(variance) + LOG_2PI)) / 2
 
-    def prepare(self) -> object:
+    def log_likelihood(
+        self, roots: Roots, phi: Array, sigma: Array = None, local: bool = False
+    ) -> Array:
+        """If `local`, only the first two derivatives in the arguments are right."""
+        if not (local and self.has_one_level):
+            return self.from_products(*self.reduce(roots, phi), sigma)
+        matrix, log_det, second = self.expand(*jax.lax.stop_gradient((roots, sigma))).at(roots)
+        return self.from_products(matrix, log_det, sigma) + second
+
+    @property
+    def has_one_level(self) -> bool:
+        return isinstance(self.source, System) and self.source.pattern.depth == 1
+
+    def expand(self, roots: Roots, sigma: Array = None) -> Expansion:
+        source: Any = self.source
+        return expand(source, roots, lambda *products: self.from_products(*products, sigma))
+
+    def from_rest(self, roots: Roots, rest: Array, local: bool) -> Array:
+        """The log likelihood at roots of the covariances themselves, log σ and φ's coordinate."""
+        sigma = jnp.exp(rest[0])
+        phi = (
+            self.source.serial.correlation(rest[1]) if isinstance(self.source, SerialRows) else None
+        )
+        return self.log_likelihood([root / sigma for root in roots], phi, sigma, local)
+
+    def rest_of(self, design: Any, fit: Any) -> np.ndarray:
+        if (serial := design.serial) is None:
+            return np.log([fit.residual_sd])
+        phi = np.clip(serial.from_unit(fit.phi), -1 if serial.signed else 1e-6, 1)
+        return np.array(
+            [np.log(fit.residual_sd), np.arctanh(phi) if serial.signed else np.log(phi / (1 - phi))]
+        )
+
+    def local(self, point: Array) -> Array:
+        return self.log_likelihood(*self.unpack(point), local=True)
+
+    def prepare(self) -> Any:
         return jax.jit(lambda point: self.log_likelihood(*self.unpack(point)))
 
     def prepare_rough(self) -> None:
@@ -150,15 +206,29 @@ class Gaussian(eqx.Module):
     def starts(self) -> Array:
         """Moment estimates; and further starts if the likelihood could have several maxima."""
         if isinstance(source := self.source, SerialRows):
-            firsts = np.append(1.0 * on_diagonal(self.blocks), 0.3), np.append(0.3 * on_diagonal(self.blocks), 2.0)
+            firsts = (
+                np.append(1.0 * on_diagonal(self.blocks), 0.3),
+                np.append(0.3 * on_diagonal(self.blocks), 2.0),
+            )
             return np.array(firsts[: 1 + (self.width < _CHEAP)])
-        used, whole = jnp.sum(jnp.diagonal(source._own(0)) > 0), source.joined()
-        inside = source.corner[-1, -1] / jnp.maximum(self.freedom - used, 1)
-        variance = jnp.where(self.freedom > used + 2, inside, whole.corner[-1, -1] / self.freedom / 2)
-        first = from_moments(self.blocks, whole, variance)[None]
+        # The analysis of variance, which for a balanced design is the answer.
+        used, whole, corner = (
+            jnp.sum(jnp.diagonal(source.own(0)) > 0),
+            source.joined(),
+            source.corner,
+        )
+        between = jnp.sum(jnp.diagonal(corner)[:-1] < 1e-9)
+        spare = self.freedom - used + self.reml * between
+        variance = jnp.where(
+            spare > 2, corner[-1, -1] / spare, whole.corner[-1, -1] / self.freedom / 2
+        )
+        inflation = used / jnp.maximum(used - self.reml * between, 1)
+        first = from_moments(self.blocks, whole, variance / inflation)[None]
         if self.width >= _CHEAP:
             return first
         # Several maxima need groups of unequal information, or terms that can stand for each other.
-        a, is_single = whole._own(0), len(self.blocks) == 1
+        a, is_single = whole.own(0), len(self.blocks) == 1
         is_even = jnp.all((abs(a - identity(len(a))) < 0.6) | (a == 0).all((0, 1))[None, None])
-        return jnp.concatenate([first, jnp.where(is_even & is_single, jnp.nan, spread_starts(self.blocks))])
+        return jnp.concatenate(
+            [first, jnp.where(is_even & is_single, jnp.nan, spread_starts(self.blocks))]
+        )

@@ -17,6 +17,8 @@ from ..numerics.inputs import Array, namespace
 
 # The Hessian needs about 12 copies of the crossed effects' matrix for each variance parameter.
 MAX_CROSSED, MAX_WORK = 6000, 2**27
+# A sparse pair costs as much as so many entries of a dense product.
+_PAIR_COST = 150
 
 
 class Cells(NamedTuple):
@@ -26,7 +28,7 @@ class Cells(NamedTuple):
     column: Array
     left: Array
     right: Array
-    target: Array  # of each pair, in the flattened matrix of the crossed effects
+    target: Array  # in the crossed effects' flattened matrix: of each pair, then of each cell
 
 
 class Pattern(eqx.Module):
@@ -162,7 +164,7 @@ def _refuse_crossed(size: int, reason: str) -> None:
 
 def _find_cells(codes: Array, count: int, columns: Array, size: int) -> tuple[Any, Array]:
     """The cells and the cell of each entry, or None twice if dense products are quicker."""
-    if count * size**2 < 2e7:
+    if count * size**2 < 1e5 * _PAIR_COST or not size:
         return None, None
     import pandas
 
@@ -170,7 +172,9 @@ def _find_cells(codes: Array, count: int, columns: Array, size: int) -> tuple[An
     group, column = np.divmod(keys, size)
     lengths = np.bincount(group, minlength=count)
     pairs = (lengths * (lengths - 1) // 2).sum()
-    if count * size <= MAX_WORK // 2 and (count * size**2 < 150 * pairs or pairs > MAX_WORK // 4):
+    if count * size <= MAX_WORK // 2 and (
+        count * size**2 < _PAIR_COST * pairs or pairs > MAX_WORK // 4
+    ):
         return None, None
     if pairs > MAX_WORK // 4:
         _refuse_crossed(size, f"and meet in {pairs:,} pairs, of which {MAX_WORK // 4:,} fit")
@@ -181,6 +185,7 @@ def _find_cells(codes: Array, count: int, columns: Array, size: int) -> tuple[An
     right = np.arange(pairs, dtype=np.int32)
     right += np.repeat(firsts + earlier - np.cumsum(earlier, dtype=np.int32), earlier)
     target = np.repeat(column[order] * np.int32(size), earlier) + column[right]
+    target = np.concatenate([target, column * np.int32(size + 1)])
     return Cells(group, column, np.repeat(order, earlier), right, target), cell.reshape(
         columns.shape
     )

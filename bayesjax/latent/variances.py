@@ -47,7 +47,9 @@ def spread_starts(blocks: Blocks) -> np.ndarray:
     A search that starts with a column of Λ at zero stays there until it finds the edge's best.
     """
     diagonal = on_diagonal(blocks)
-    column = np.concatenate([np.argwhere(mask(x))[:, 1] + sum(map(sum, blocks[:k])) for k, x in enumerate(blocks)])
+    column = np.concatenate(
+        [np.argwhere(mask(x))[:, 1] + sum(map(sum, blocks[:k])) for k, x in enumerate(blocks)]
+    )
     edges = np.cumsum([size for sizes in blocks for size in sizes]) - 1
     rows = [0.15 * diagonal, 3.5 * diagonal]
     for i in range(min(2 * len(diagonal), 10) if len(diagonal) > 1 else 0):
@@ -65,7 +67,7 @@ def from_moments(blocks: Blocks, system: System, variance: Array) -> Array:
         size, free = len(a), mask(sizes)
         excess = (c[:, None] * c[None] / variance - a).sum(-1).reshape(-1, 1)
         equations = (a[:, None, :, None] * a[None, :, None]).sum(-1).reshape(size**2, size**2)
-        ridge = 1e-3 * jnp.max(equations) * np.eye(size**2)
+        ridge = 1e-12 * jnp.max(equations) * np.eye(size**2)
         rest, columns = solve(equations + ridge, excess).reshape(size, size) * (free | free.T), []
         for k, unit in enumerate(np.eye(size)):  # Cholesky, away from the saddle at zero
             pivot = jnp.sqrt(jnp.maximum(rest[k, k], 0.1))
@@ -73,10 +75,12 @@ def from_moments(blocks: Blocks, system: System, variance: Array) -> Array:
             rest -= columns[-1][:, None] * columns[-1][None]
         root = jnp.stack(columns, 1)
         parts += [root[i, j] for i, j in np.argwhere(free)]
-    return jnp.arcsinh(jnp.stack(parts))
+    return jnp.clip(jnp.nan_to_num(jnp.arcsinh(jnp.stack(parts))), -20, 20)
 
 
-def correlation_root(sizes: tuple[int, ...], sines: Sequence[Array], cosines: Sequence[Array]) -> Array:
+def correlation_root(
+    sizes: tuple[int, ...], sines: Sequence[Array], cosines: Sequence[Array]
+) -> Array:
     """The Cholesky factor of a factor's correlations, from its partial correlations row by row."""
     pairs, rows = iter(zip(sines, cosines, strict=True)), []
     for i, free in enumerate(mask(sizes)):

@@ -23,6 +23,7 @@ from .formula import (
     argument_column,
     independent_root,
     named_columns,
+    new_arguments,
     read_columns,
     read_names,
     response,
@@ -31,7 +32,7 @@ from .formula import (
 from .model import Flat, Jeffreys, Model, Params
 
 _PRIOR_SD = 2.5
-_ALL = "(coefficients)"
+COEFFICIENTS = "(coefficients)"
 
 
 def _from_probit(eta: Array) -> Array:
@@ -104,18 +105,16 @@ class _Recipe:
 
     def law(self, params: Params, data: Mapping[str, Array]) -> Distribution:
         names = self.design.names
-        beta = params[_ALL] if _ALL in params else jnp.stack([params[name] for name in names])
+        beta = (
+            params[COEFFICIENTS]
+            if COEFFICIENTS in params
+            else jnp.stack([params[name] for name in names])
+        )
         return _law(self.family, beta, params.get(self.sigma), *map(data.get, _INPUTS))
 
     def encode(self, frame: Any) -> dict[str, Array]:
         """New rows. Without their column of trials, each is one trial."""
-        known, given = list(getattr(frame, "columns", frame)), dict(self.arguments)
-        for name, value in given.items():
-            is_absent = name == "trials" and isinstance(value, str) and value not in known
-            if is_absent or np.ndim(value):
-                given[name] = None
-                if name == "offset":
-                    raise ValueError("To predict, give the offset as a column's name or offset().")
+        given = new_arguments(frame, self.arguments)
         table = read_columns(frame, [self.design.text], "error", named_columns(frame, **given))
         return _inputs(table, *self.design.apply(table), argument_column(table, "trials", None))
 
@@ -147,7 +146,7 @@ class GLM(Model):
     @property
     def labels(self) -> Mapping[str, tuple[str, ...]]:
         # One vector serves inside, since a parameter for each column would compile slowly.
-        return {_ALL: self.recipe.design.names} if _ALL in self.names else {}
+        return {COEFFICIENTS: self.recipe.design.names} if COEFFICIENTS in self.names else {}
 
     def encode(self, data: Any) -> Any:
         is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design", 0)) == 2
@@ -158,7 +157,7 @@ class GLM(Model):
         return f"GLM({recipe.left} ~ {recipe.design.text}, {', '.join(recipe.family)})"
 
 
-def _default_prior(family: Family, data: dict[str, Array]) -> tuple[MultivariateNormal, float]:
+def default_prior(family: Family, data: dict[str, Array]) -> tuple[MultivariateNormal, float]:
     """Each orthogonal direction of the linear predictor gets the same sd; and that sd's unit."""
     x, y, offset = data["design"], data["y"], data.get("offset", np.zeros(1))
     level, unit = -offset.mean(), 1.0
@@ -176,7 +175,7 @@ def _default_prior(family: Family, data: dict[str, Array]) -> tuple[Multivariate
 
 def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
     names = recipe.design.names
-    supports = {_ALL: real(len(names))}
+    supports = {COEFFICIENTS: real(len(names))}
     supports |= {recipe.sigma: positive()} if recipe.family.name == "gaussian" else {}
     if choice == "jeffreys":
         return Jeffreys(supports, blocks="each")
@@ -187,15 +186,15 @@ def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
             "prior must be 'default', 'flat', 'jeffreys', one distribution for the coefficients or "
             f"a dict of them by name, but is {choice!r}."
         )
-    coefficients, unit = _default_prior(recipe.family, data)
+    coefficients, unit = default_prior(recipe.family, data)
     prior: dict[str, Any] = dict(zip(supports, [coefficients, Exponential(1 / unit)], strict=False))
     if isinstance(choice, Distribution):
-        prior[_ALL] = choice if choice.draw_shape else choice._broadcast((len(names),))
-        if prior[_ALL].draw_shape != (len(names),):
+        prior[COEFFICIENTS] = choice if choice.draw_shape else choice._broadcast((len(names),))
+        if prior[COEFFICIENTS].draw_shape != (len(names),):
             raise ValueError(f"prior has shape {choice.draw_shape}, for the columns {list(names)}.")
     elif isinstance(choice, Mapping):
         if set(choice) - {recipe.sigma}:
-            prior = dict(zip(names, prior.pop(_ALL).marginals(), strict=True)) | prior
+            prior = dict(zip(names, prior.pop(COEFFICIENTS).marginals(), strict=True)) | prior
         for name in set(choice) - set(prior):
             Layout(tuple(prior), ()).require(name)
         prior |= choice

@@ -107,8 +107,8 @@ class _Later(eqx.Module):
     function: Callable[..., Any] = eqx.field(static=True)
 
 
-def call(function: Callable[..., Any], params: Params, data: Data, names: tuple[str, ...]) -> Any:
-    """Call a user's function of `(params, data)` or of `params`, and explain unknown names."""
+def takes_two(function: Callable[..., Any]) -> bool:
+    """Whether a user's function wants a second argument, the data."""
     try:
         signature = list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -116,11 +116,15 @@ def call(function: Callable[..., Any], params: Params, data: Data, names: tuple[
     positional = [p for p in signature if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     # A second argument with a default, as in `lambda p, scale=scale:`, is not there for the data.
     second = positional[1] if len(positional) > 1 else None
-    wants_data = len(positional) != 1 and (
+    return len(positional) != 1 and (
         second is None or second.default in (second.empty, None) or second.name == "data"
     )
+
+
+def call(function: Callable[..., Any], params: Params, data: Data, names: tuple[str, ...]) -> Any:
+    """Call a user's function of `(params, data)` or of `params`, and explain unknown names."""
     try:
-        return function(dict(params), data.value) if wants_data else function(dict(params))
+        return function(dict(params), data.value) if takes_two(function) else function(dict(params))
     except KeyError as error:
         name = error.args[0] if error.args else None
         if name in data.unusable:

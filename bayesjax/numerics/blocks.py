@@ -1,6 +1,7 @@
 """Many small matrices at once, held as (rows, columns, count) so that arithmetic vectorises."""
 
 import functools
+import math
 import operator
 
 import jax
@@ -34,13 +35,15 @@ def identity(size: int) -> Array:
 
 def total_product(a: Array, b: Array) -> Array:
     """Σ aᵀ b over the blocks."""
+    if a.size * b.shape[1] < 2048:
+        return product(transpose(a), b).sum(-1)
     return sum(jnp.matmul(left, right.T) for left, right in zip(a, b, strict=True))
 
 
 def segment_sum(values: Array, index: Array, size: int) -> Array:
     """Totals over the trailing axes, which `index` sorts into `size` groups."""
     lead, index = values.shape[: values.ndim - index.ndim], index.reshape(-1)
-    rows = values.reshape(int(np.prod(lead)), len(index))
+    rows = values.reshape(math.prod(lead), len(index))
     if namespace(values, index) is np:
         totals = [np.bincount(index, row, size).astype(float, copy=False) for row in rows]
         return (totals[0] if len(rows) == 1 else np.array(totals)).reshape(*lead, size)
@@ -62,13 +65,14 @@ def take(values: Array, index: Array) -> Array:
 @jax.custom_jvp
 def invert_blocks(a: Array) -> tuple[Array, Array]:
     """The inverses of positive definite blocks, by sweeping, and the sum of log determinants."""
-    log_det = jnp.zeros(())
+    pivots = []
     for k, unit in enumerate(identity(len(a))):
-        reciprocal, log_det = 1 / a[k, k], log_det + jnp.sum(log(a[k, k]))
+        pivots.append(a[k, k])
         line = jnp.where(unit == 1, -1.0, a[k])
         kept = (1 - unit)[:, None] * (1 - unit)[None]
-        a = kept * a - line[:, None] * (line * reciprocal[None])[None]
-    return -a, log_det
+        a = kept * a - line[:, None] * (line * (1 / pivots[-1])[None])[None]
+    shares = (math.prod(pivots[k : k + 4]) for k in range(0, len(a), 4))
+    return -a, sum((jnp.sum(log(x)) for x in shares), jnp.zeros(()))
 
 
 @invert_blocks.defjvp

@@ -97,6 +97,13 @@ def vmap_in_batches(function: Callable[..., Any], size: int) -> Callable[..., An
     return functools.wraps(function)(wrapped)
 
 
+def differentiable_in_batches(function: Callable[..., Any], size: int) -> Callable[..., Any]:
+    """`vmap_in_batches`, which has no reverse derivative, with the derivatives of `function`."""
+    wrapped = jax.custom_jvp(vmap_in_batches(function, size))
+    wrapped.defjvp(functools.partial(jax.jvp, function))
+    return wrapped
+
+
 def in_blocks(function: Callable[..., Any], shape: tuple[int, ...], size: int, *args: Any) -> Any:
     """Apply a compiled elementwise function to concrete pytrees whose leaves begin with `shape`.
 

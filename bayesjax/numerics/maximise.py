@@ -10,7 +10,7 @@ import numpy as np
 from .inputs import Array
 from .lbfgs import lbfgs, solve_curvature
 from .linalg import cholesky, solve_cholesky
-from .loops import batch_size, select, vmap_in_batches
+from .loops import batch_size, on_cpu, select, vmap_in_batches
 from .newton import MAX_STEPS, Optimum, Status, derivatives, newton
 
 # Above this many coordinates no d × d matrix is formed, unless the caller needs one.
@@ -26,7 +26,7 @@ def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
             return optimum
         start = optimum.point
     if (rough := problem.prepare_rough()) is None:
-        return newton(objective, start, problem.width)
+        return newton(objective, start, problem.width, local=getattr(problem, "local", None))
     first = newton(rough, start, problem.width, 25)
     gradient = jax.grad(objective)(first.point)
     is_done = (gradient @ solve_cholesky(first.root, gradient) < 1e-15) & (not dense)
@@ -55,6 +55,8 @@ def _solve_from_each(problem: Any, starts: Array, dense: bool) -> Optimum:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _maximise(problem: Any, start: Array, dense: bool) -> Optimum:
     size = batch_size(problem.width * min(start.shape[-1], DENSE_LIMIT))
+    # Several searches take uneven times, and a batch would wait for its slowest.
+    size = 1 if start.ndim == 2 and on_cpu() else size
     solve = _solve if start.ndim == 1 else _solve_from_each
     return vmap_in_batches(lambda p, x: solve(p, x, dense), size)(problem, start)
 
@@ -89,6 +91,7 @@ def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
     `problem` is a pytree with that method and a `width`, the size of its largest working array.
     Its `prepare_rough()` is None, or the same function with a cheaper, approximate Hessian, which
     is tried first. With `dense`, the result has the exact Hessian's factor in any dimension.
-    `start` may have a row for each of several searches; final rows of NaN are passed over.
+    It may have a `local`, for `newton`. `start` may have a row for each of several searches;
+    final rows of NaN are passed over.
     """
     return _maximise(problem, start, dense)

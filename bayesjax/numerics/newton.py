@@ -137,14 +137,23 @@ def _arrive(state: _State, x: Array, value: Array, gradient: Array, curvature: A
     return _State(best, step, gain, log_det, on_saddle, fading, state.kicks + on_saddle)
 
 
-def newton(objective: Objective, start: Array, width: int, limit: Array = MAX_STEPS) -> Optimum:
-    """Climb to a local maximum. `width` is the size of the objective's largest working array."""
+def newton(
+    objective: Objective,
+    start: Array,
+    width: int,
+    limit: Array = MAX_STEPS,
+    local: Objective | None = None,
+) -> Optimum:
+    """Climb to a local maximum. `width` is the size of the objective's largest working array.
+
+    `local` is the same function to second order, in a form that is cheaper to differentiate.
+    """
 
     def iterate(state: _State) -> _State:
         best = state.best._replace(steps=state.best.steps + 1)
         state = state._replace(best=best)
         x = best.point + state.step
-        value, gradient, curvature = derivatives(objective, x, width)
+        value, gradient, curvature = derivatives(local or objective, x, width)
         finite = jnp.isfinite(value + jnp.sum(gradient) + jnp.sum(curvature))
         lost = best.value == -jnp.inf
         # Near the top, rounding in the value can exceed the rise.

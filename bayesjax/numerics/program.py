@@ -24,7 +24,7 @@ _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 # Free inside a fused loop, and a waste of memory traffic if stored.
 _VIEWS = ("broadcast_in_dim", "iota", "reshape", "squeeze")
 _COSTLY = ("lgamma", "custom_jvp_call")
-_digests: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+_digests: dict[bool, Any] = {rules: weakref.WeakKeyDictionary() for rules in (False, True)}
 
 
 class _Digest:
@@ -59,11 +59,9 @@ def _is_lifted(eqn: Any, position: int) -> bool:
 def _describe(value: Any, rules: bool) -> Hashable:
     """A parameter of an operation, as something that compares by content."""
     if isinstance(value, _JAXPRS):
-        if not rules:
-            return _digest(value, lifted=False, rules=False)
-        if value not in _digests:
-            _digests[value] = _digest(value, lifted=False, rules=True)
-        return _digests[value]
+        if value not in (known := _digests[rules]):
+            known[value] = _digest(value, lifted=False, rules=rules)
+        return known[value]
     if isinstance(value, tuple | list):
         return tuple(_describe(item, rules) for item in value)
     if isinstance(value, np.ndarray | jax.Array) or not isinstance(value, Hashable):
@@ -136,9 +134,9 @@ def _run(step: Any, values: dict[_Slot, Any], overrides: Any = None) -> None:
 class Code(_Digest):
     """The operations of a traced function, with calls inlined. Equal code computes the same."""
 
-    def __init__(self, closed: Any, shapes: Any) -> None:
+    def __init__(self, closed: Any, shapes: Any, rules: bool) -> None:
         self.shapes, self.tree = shapes, jax.tree.structure(shapes)
-        super().__init__((_digest(closed, lifted=True, rules=True), self.tree))
+        super().__init__((_digest(closed, lifted=True, rules=rules), self.tree, rules))
         jaxpr, _ = _split(closed)
         # The jaxpr's parts, and not itself, so that a cached program keeps no data alive.
         self._source = jaxpr.constvars, jaxpr.invars, jaxpr.eqns, jaxpr.outvars
@@ -312,8 +310,12 @@ def _first_equal(code: Code) -> Code:
     return code
 
 
-def trace(function: Callable[[Array], Any], size: int) -> Program:
-    """Trace a function of a vector with `size` entries, lifting its constants to arguments."""
+def trace(function: Callable[[Array], Any], size: int, rules: bool = True) -> Program:
+    """Trace a function of a vector with `size` entries, lifting its constants to arguments.
+
+    Without `rules`, code that differs only in its custom derivatives counts as equal. That saves
+    tracing them, for a program that will not be differentiated.
+    """
     point = jax.ShapeDtypeStruct((size,), jnp.float64)
     closed, shapes = jax.make_jaxpr(lambda x: function(x), return_shape=True)(point)
     literals = [
@@ -322,4 +324,4 @@ def trace(function: Callable[[Array], Any], size: int) -> Program:
         for i, var in enumerate(eqn.invars)
         if _is_lifted(eqn, i)
     ]
-    return Program(_first_equal(Code(closed, shapes)), (*closed.consts, *literals))
+    return Program(_first_equal(Code(closed, shapes, rules)), (*closed.consts, *literals))

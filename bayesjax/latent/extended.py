@@ -1,0 +1,69 @@
+"""A posterior of hyperparameters, extended by what was integrated out of it."""
+
+from typing import Any
+
+import numpy as np
+
+from ..distributions.base import Distribution
+from ..inference.posterior import Posterior
+from ..inference.weighted import WeightedPosterior
+from ..models.binding import Layout
+from ..numerics.inputs import Array, on_host
+
+
+class ExtendedPosterior(WeightedPosterior):
+    """A joint draw for each draw of `inner`, whose route, checks and evidence it reports."""
+
+    inner: Posterior
+    accurate: Array  # whether the likelihood behind `inner` passed its own check
+
+    @classmethod
+    def of(
+        cls,
+        inner: Posterior,
+        layout: Layout,
+        values: Array,
+        flat: tuple[str, ...],
+        mark: Array,
+        accurate: Array = np.True_,
+    ) -> "ExtendedPosterior":
+        """`flat` names what was integrated out under an improper prior."""
+        improper = (*flat, *inner.improper)
+        return cls(
+            ok=inner.ok & accurate,
+            diagnostics=inner.diagnostics,
+            log_evidence=inner.log_evidence,
+            log_evidence_error=inner.log_evidence_error,
+            fingerprint=mark,
+            proper=not improper,
+            method=inner.method,
+            layout=layout,
+            improper=improper,
+            reason=inner.reason,
+            values=values,
+            weights=inner._thinned(None)[1],
+            inner=inner,
+            accurate=accurate,
+        )
+
+    def _chains(self) -> Array:
+        return on_host(self.values).reshape(*self.inner._chains().shape[:2], self.layout.size)
+
+    def _weights(self) -> Array:
+        return self.inner._weights()
+
+    def _equally_weighted(self) -> Array:
+        return self._chains() if self._weights() is None else super()._equally_weighted()
+
+    def _marginal(self, name: str) -> Distribution:
+        return self.inner._marginal(name) if name in self.inner.names else self._from_draws(name)
+
+    def _groups(self) -> dict[str, Any]:
+        return self.inner._groups()
+
+    def _describe(self) -> str:
+        return self.inner._describe()
+
+    def _problems(self) -> list[str]:
+        rough = "The approximate likelihood is too rough for these data: see the problems of fit()."
+        return self.inner.problems + [rough] * (not self.accurate)
