@@ -46,6 +46,9 @@ from .latent.fit import MixedFit
 from .latent.marginal import MarginalLikelihood
 from .latent.mixed import MixedModel
 from .latent.reading import mixed_arrays, mixed_model
+from .latent.series import AR1, RandomWalk
+from .latent.smoothed import Smoothed
+from .latent.smoothing import smooth
 from .models.densities import fisher_information, log_prior
 from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model
@@ -54,6 +57,7 @@ from .numerics.estimate import Estimate
 __version__ = "0.2.0"
 
 __all__ = [
+    "AR1",
     "Bernoulli",
     "Beta",
     "BetaBinomial",
@@ -93,8 +97,10 @@ __all__ = [
     "Ordered",
     "Poisson",
     "Posterior",
+    "RandomWalk",
     "Ratio",
     "Region",
+    "Smoothed",
     "StudentT",
     "Support",
     "Uniform",
@@ -127,5 +133,6 @@ __all__ = [
     "sensitivity",
     "simplex",
     "simulate",
+    "smooth",
     "test",
 ]

@@ -10,11 +10,30 @@ import jax
 from .evidence import bridge, jeffreys
 from .exact import arms, quantiles, regions
 from .laplace import laplace
+from .mixed import counts, crossed, designs, full_bayes, groups, refits
 from .samplers import logistic, posteriordb
+from .smoothing import poisson_smoother, smoothing
 
 BENCHMARKS = {
     function.__name__: function
-    for function in [quantiles, regions, arms, laplace, logistic, posteriordb, jeffreys, bridge]
+    for function in [
+        quantiles,
+        regions,
+        arms,
+        laplace,
+        logistic,
+        posteriordb,
+        jeffreys,
+        bridge,
+        refits,
+        groups,
+        crossed,
+        designs,
+        full_bayes,
+        counts,
+        smoothing,
+        poisson_smoother,
+    ]
 }
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 

@@ -20,3 +20,9 @@ def first_and_repeat(function, make_args, repeats=3):
     """
     runs = [timed(function, *make_args(seed)) for seed in range(repeats + 1)]
     return runs[0][0], statistics.median(seconds for seconds, _ in runs[1:]), runs[-1][1]
+
+
+def report(first, ours, peers, unit="s", scale=1):
+    print(f"  first call {first:.2f} s; then {ours * scale:.3g} {unit}")
+    for name, seconds in peers.items():
+        print(f"  {name}: {seconds * scale:.3g} {unit}, {seconds / ours:.1f}×")

@@ -184,12 +184,13 @@ def integrate_near_modes(
     tolerance: float | None = None,
     draws: int = DRAWS,
     nodes: int | None = None,
+    aim: float = GOAL,
 ) -> QuadraturePosterior:
     traced = transforming(target, found)
     xp, search, (peaks, _) = jnp if traced else np, found.main.search, separate_peaks(target, found)
     fixed = jax.lax.stop_gradient(target) if traced else target
     # There is nothing to refine toward if the integral is infinite.
-    goal = np.inf if not traced and search.is_improper else min(tolerance or GOAL, GOAL)
+    goal = np.inf if not traced and search.is_improper else min(tolerance or aim, aim)
     integrals, tables, points, log_weights = [], [], [], []
     for index, peak in enumerate(peaks):
         heights = _share_of(target, peaks, index)

@@ -29,7 +29,7 @@ from .extended import ExtendedPosterior
 from .factors import free_name
 from .fit import MAX_ERROR
 from .gaussian import regress
-from .marginal import WithPriors
+from .marginal import WithPriors, require_within
 from .simulation import draw_noise
 from .variances import correlation_root
 
@@ -60,15 +60,7 @@ def with_user_priors(prior: dict[str, Any], given: Mapping[str, Any] | None) -> 
         raise TypeError(f"prior must be a dict with any of the keys {list(prior)}.")
     for name, law in (given or {}).items():
         Layout(tuple(x for x in prior if not x.startswith("partial ")), ()).require(name)
-        own, support = getattr(prior[name], "support", None), getattr(law, "support", law)
-        if own is not None and hasattr(support, "bounds"):
-            if support.shape:
-                raise ValueError(f"The prior of {name!r} must be of one number, but is {law!r}.")
-            (least, most), (lower, upper) = own.bounds, support.bounds
-            if namespace(own, support) is np and (lower < least or upper > most):
-                raise ValueError(
-                    f"The prior of {name!r} must lie between {least} and {most}, but is {law!r}."
-                )
+        require_within(name, law, prior[name].support)
     return prior | dict(given or {})
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.supports import Support
+from ..distributions.supports import Interval, Support
 from ..inference.modes import Mode, mle
 from ..inference.result import Result
 from ..models.data import Data
@@ -56,6 +56,22 @@ class WithPriors(LogDensity):
 
     def is_proper(self, entry: Any) -> bool | None:
         return getattr(entry, "is_proper", True)
+
+
+def require_within(name: str, prior: Any, allowed: Any) -> None:
+    """Refuse a prior for one number that reaches beyond the values that it can take."""
+    support = getattr(prior, "support", prior)
+    if not isinstance(support, Interval) or support.shape:
+        raise TypeError(
+            f"The prior of {name!r} must be a distribution of one number, not {prior!r}."
+        )
+    (least, most), (lower, upper) = allowed.bounds, support.bounds
+    if not is_traced(allowed, support) and (
+        float(lower) < float(least) or float(upper) > float(most)
+    ):
+        raise ValueError(
+            f"The prior of {name!r} must lie between {least} and {most}, but is {prior!r}."
+        )
 
 
 def check_method(method: str) -> bool:

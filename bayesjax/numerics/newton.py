@@ -58,6 +58,27 @@ def derivatives(objective: Objective, x: Array, width: int) -> tuple[Array, Arra
     return value, gradient, -hessian
 
 
+def by_differences(objective: Objective, step: float = 3e-3) -> Objective:
+    """A `local` for a few coordinates of unit scale, from values alone.
+
+    For an objective with long loops, whose derivatives XLA would run many times slower.
+    """
+
+    def local(x: Array) -> Array:
+        centre, eye, pairs = lax.stop_gradient(x), np.eye(len(x)), np.triu_indices(len(x), 1)
+        sums = eye[pairs[0]] + eye[pairs[1]]
+        offsets = np.concatenate([0 * eye[:1], eye, -eye, 2 * eye, -2 * eye, sums, -sums])
+        values = lax.map(objective, centre[None] + step * offsets)
+        up, down, far_up, far_down = values[1 : 4 * len(x) + 1].reshape(4, -1) - values[0]
+        gradient = (8 * (up - down) - (far_up - far_down)) / 12
+        bends, move = (16 * (up + down) - (far_up + far_down)) / 12, (x - centre) / step
+        mixed = (values[4 * len(x) + 1 :] - values[0]).reshape(2, -1).sum(0) - sums @ (up + down)
+        second = bends @ move**2 + mixed @ (move[pairs[0]] * move[pairs[1]])
+        return values[0] + gradient @ move + second / 2
+
+    return local
+
+
 def scatter(count: Array, size: int) -> Array:
     """A fixed direction without symmetries, different for each `count`."""
     phase = np.sqrt(np.arange(2, size + 2) * np.pi) * (count + 1.0)
