@@ -119,6 +119,32 @@ def numpyro_sampler(model, data, dense_mass=False):
     return sample
 
 
+def compiled_nuts(program, warmup=1000, draws=1000, **options):
+    """One chain of NumPyro's NUTS as a compiled function of a key and the program's arguments."""
+    from numpyro.infer import MCMC, NUTS
+
+    @jax.jit
+    def sample(key, *args):
+        mcmc = MCMC(
+            NUTS(program, **options), num_warmup=warmup, num_samples=draws, progress_bar=False
+        )
+        mcmc.run(key, *args)
+        return mcmc.get_samples()
+
+    return sample
+
+
+def least_ess(draws):
+    """Over the entries of one chain's draws, in the bulk and the tails."""
+    import arviz
+
+    columns = np.concatenate([np.reshape(x, (len(x), -1)) for x in draws.values()], 1).T
+    return min(
+        min(arviz.ess(x[None]), arviz.ess(x[None], method="tail", prob=(0.05, 0.95)))
+        for x in columns
+    )
+
+
 def nutpie_sampler(model, data, low_rank=False):
     import nutpie
     import pymc as pm

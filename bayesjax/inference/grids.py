@@ -44,6 +44,20 @@ class Sweep(NamedTuple):
     grid: Grid
     log_total: Array
     shares: list[Array]  # for each axis, the logs of the shares of the total at its nodes
+    logs: Array  # the log density at the nodes
+
+    def between_nodes(self, t: Array) -> Array:
+        """The log density at other points, by interpolation."""
+        xp, (lower, upper) = namespace(self, t), self.grid.box
+        logs = xp.maximum(self.logs, self.logs.max() - 1000)
+
+        def read(*nodes: Array) -> Array:
+            if (axis := len(nodes)) == logs.ndim:
+                return logs[nodes]
+            at = (t[:, axis] - lower[axis]) / (upper - lower)[axis] * (logs.shape[axis] - 1)
+            return interpolate(lambda i: read(*nodes, i), logs.shape[axis], at, 4)
+
+        return read()
 
 
 class Integral(NamedTuple):
@@ -74,11 +88,11 @@ def sweep(heights: Heights, grid: Grid, counts: tuple[int, ...]) -> Sweep:
             points[..., None, :] + (stretch(t)[:, None] * grid.matrix[axis][None])[(None,) * axis]
         )
         log_volume = log_volume[..., None] + log_stretch_slope(t)[(None,) * axis]
-    logs = heights(points.reshape(-1, size)).reshape(counts) + log_volume
+    logs = (found := heights(points.reshape(-1, size)).reshape(counts)) + log_volume
     xp, log_total = namespace(logs), log_sum(logs)
     weights = xp.exp(logs - log_total)
     sums = [weights.sum(tuple(set(range(size)) - {axis})) for axis in range(size)]
-    return Sweep(grid, log_total, [xp.log(xp.maximum(x, math.exp(FLOOR))) for x in sums])
+    return Sweep(grid, log_total, [xp.log(xp.maximum(x, math.exp(FLOOR))) for x in sums], found)
 
 
 def _tail(shares: Array, negligible: float) -> tuple[Array, Array]:
@@ -122,10 +136,13 @@ def _finish(found: Sweep, change: Array, points: Array) -> Integral:
     return Integral(found, change + _refit(fixed)[1], span, table - table.max(), roughness, points)
 
 
-def integrate(heights: Heights, grid: Grid, tolerance: float, known: Array = None) -> Integral:
+def integrate(
+    heights: Heights, grid: Grid, tolerance: float, known: Array = None, frugal: bool = False
+) -> Integral:
     """Fit the box, then add nodes until the total settles or agrees with one that is `known`."""
     size, used = len(grid.loc), 0
-    steps = np.array([0.45] + [0.72] * (size - 1)) / (3 if size == 1 else 1)
+    is_cheap = size < 3 and not frugal
+    steps = np.array([0.45] + [0.72] * (size - 1)) / (3 if size == 1 and is_cheap else 1)
     previous, streak = np.nan, 0
     for attempt in range(60):
         wanted = np.clip(np.ceil((grid.box[1] - grid.box[0]) / steps) + 1, 9, _MAX_AXIS)
@@ -139,12 +156,12 @@ def integrate(heights: Heights, grid: Grid, tolerance: float, known: Array = Non
         if (
             known is not None
             and is_wide
-            and size > 2
+            and not is_cheap
             and abs(found.log_total - known) < 10 * tolerance
         ):
             return _finish(found, abs(found.log_total - known), used)
         is_spent = used > 3 * MAX_POINTS or excess > 1 or (wanted == _MAX_AXIS).any()
-        if streak > (size < 3) or not np.isfinite(found.log_total) or (is_spent and attempt):
+        if streak > is_cheap or not np.isfinite(found.log_total) or (is_spent and attempt):
             break
         previous = found.log_total
         if is_wide or attempt > 7:
@@ -171,10 +188,11 @@ def integrate_traced(heights: Heights, fixed: Heights, grid: Grid, nodes: int | 
     return _finish(found, abs(jax.lax.stop_gradient(found.log_total) - state[2]), used)
 
 
-def scatter_points(found: Sweep, count: int) -> tuple[Array, Array]:
-    """Evenly spread points that follow the marginals of the grid, and their log density.
+def scatter_points(found: Sweep, count: int, heights: Heights | None) -> tuple[Array, Array]:
+    """Evenly spread points that follow the marginals of the grid, and their log weights.
 
     They serve derived quantities, whose distribution on the nodes themselves would be lumpy.
+    Without `heights`, the density at them is interpolated.
     """
     xp, size = namespace(found), len(found.shares)
     # A Kronecker sequence of the generalised golden ratio, beside even strata on the first axis.
@@ -193,5 +211,6 @@ def scatter_points(found: Sweep, count: int) -> tuple[Array, Array]:
         cell = xp.minimum(xp.searchsorted(through, u), len(cells) - 1)
         t.append(lower + width * (cell + 1 - (through[cell] - u) / cells[cell]))
         log_density = log_density + xp.log(cells[cell] / width)
-    points, log_volume = found.grid.points(xp.stack(t, 1))
-    return points, log_density - log_volume
+    points, log_volume = found.grid.points(at := xp.stack(t, 1))
+    logs = heights(points) if heights else found.between_nodes(at)
+    return points, logs + log_volume - log_density

@@ -151,14 +151,19 @@ def _tabulate(integral: Integral, axis: Array) -> tuple[Array, ...]:
 
 
 def _around(
-    heights: Heights, fixed: Heights | None, frame: Whitening, goal: float, nodes: int | None
+    heights: Heights,
+    fixed: Heights | None,
+    frame: Whitening,
+    goal: float,
+    nodes: int | None,
+    frugal: bool,
 ) -> tuple[Integral, tuple[Array, ...]]:
     """One mode's first grid with the error of them all, and the marginal that each grid gives."""
     size = len(frame.loc)
     if fixed is None:
-        first = integrate(heights, first_grid(frame, 0), goal)
+        first = integrate(heights, first_grid(frame, 0), goal, None, frugal)
         rest = (first_grid(frame, axis) for axis in range(1, size))
-        each = [first, *(integrate(heights, x, goal, first.sweep.log_total) for x in rest)]
+        each = [first, *(integrate(heights, x, goal, first.sweep.log_total, frugal) for x in rest)]
         parts = [
             (x.sweep.log_total, x.roughness, x.points, _tabulate(x, i)) for i, x in enumerate(each)
         ]
@@ -184,8 +189,10 @@ def integrate_near_modes(
     tolerance: float | None = None,
     draws: int = DRAWS,
     nodes: int | None = None,
-    aim: float = GOAL,
+    frugal: bool = False,
 ) -> QuadraturePosterior:
+    """With `frugal`, for a density that is costly but known to be smooth, it takes few points."""
+    aim = 3e-4 if frugal else GOAL
     traced = transforming(target, found)
     xp, search, (peaks, _) = jnp if traced else np, found.main.search, separate_peaks(target, found)
     fixed = jax.lax.stop_gradient(target) if traced else target
@@ -194,12 +201,17 @@ def integrate_near_modes(
     integrals, tables, points, log_weights = [], [], [], []
     for index, peak in enumerate(peaks):
         heights = _share_of(target, peaks, index)
+        is_trusted = frugal and not traced and peak.log_mass > -np.inf
+        frame = peak.whitening if is_trusted else _frame(fixed, peak)
         integral, table = _around(
-            heights, fixed.heights if traced else None, _frame(fixed, peak), goal, nodes
+            heights, fixed.heights if traced else None, frame, goal, nodes, frugal
         )
         sweep = jax.lax.stop_gradient(integral.sweep) if traced else integral.sweep
-        spread, log_density = scatter_points(sweep, -(-draws // len(peaks)))
-        ratios = heights(spread) - log_density
+        spread, ratios = scatter_points(
+            sweep._replace(logs=integral.sweep.logs),
+            -(-draws // len(peaks)),
+            None if frugal else heights,
+        )
         log_weights.append(ratios - log_sum(ratios) + integral.sweep.log_total)
         integrals.append(
             (integral.sweep.log_total, integral.error, integral.roughness, integral.points)

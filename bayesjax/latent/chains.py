@@ -49,18 +49,12 @@ class Level(NamedTuple):
 
     def filter(self, w: Array, y: Array, is_flat: bool) -> Filtered:
         def weigh(state: State, inputs: Any, is_first: Array) -> State:
-            chain, w = inputs
+            chain, w, y = inputs
             total = w + chain.ahead**2 * state[0]
-            return total, 1 + chain._variance(is_first) * total
+            return total, w * y + chain.ahead * state[1], 1 + chain._variance(is_first) * total
 
-        def aim(state: State, inputs: Any, _: Array) -> State:
-            ahead, w, y, d = inputs
-            share = _ratio(1.0, w + ahead**2 * d)
-            return share * w * y + share * ahead * d * state[0], 1.0
-
-        (d,) = recur(weigh, 1, (self, w), len(w), backward=True)
-        (m,) = recur(aim, 1, (self.ahead, w, y, d), len(w), backward=True)
-        total, pull = w + self.ahead**2 * d, w * y + self.ahead * d * m
+        d, later = recur(weigh, 2, (self, w, y), len(w), backward=True)
+        total, pull, m = w + self.ahead**2 * d, w * y + self.ahead * later, _ratio(later, d)
         growth = 1 + self._variance(jnp.arange(len(w)) == 0) * total
         last = total[0] / growth[0], _ratio(pull[0], total[0])
         residuals = [(d * _ratio(w, total, 1.0), self.ahead * y - m), last]
@@ -185,11 +179,16 @@ def follow(chain: Chain, messages: State, noise: Any = (None, None)) -> State:
     return recur(step, 1 + isinstance(chain, Trend), (chain, messages, noise), len(messages[0]))
 
 
-def spread(chain: Chain, messages: State) -> State:
-    """The posterior covariance of each state, as the entries of its upper triangle."""
-    return recur(
-        lambda state, x, first: (*x[0].widen(state, x[1], first), 1.0),
-        3 if isinstance(chain, Trend) else 1,
-        (chain, messages),
-        len(messages[0]),
-    )
+def moments(chain: Chain, messages: State) -> tuple[State, State]:
+    """The posterior means of the states, and the upper triangles of their covariances."""
+
+    def step(state: State, inputs: Any, is_first: Array) -> State:
+        own, messages = inputs
+        if isinstance(own, Trend):
+            return *own.widen(state, messages, is_first), 1.0
+        mean = own.advance(state[:1], messages, is_first, (None,))
+        return *mean, *own.widen(state[1:], messages, is_first), 1.0
+
+    # XLA makes one kernel only of a small loop, so a trend's means have their own.
+    found = recur(step, 2 + isinstance(chain, Trend), (chain, messages), len(messages[0]))
+    return (follow(chain, messages), found) if isinstance(chain, Trend) else (found[:1], found[1:])

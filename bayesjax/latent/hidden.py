@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..numerics.inputs import Array
 from ..numerics.recurrence import State
 from ..numerics.special import LOG_2PI
-from .chains import DIFFUSE, Chain, Filtered, Level, Trend, follow, spread
+from .chains import DIFFUSE, Chain, Filtered, Level, Trend, follow, moments
 from .field import Field, Observed, find_mode
 
 
@@ -99,10 +99,7 @@ class Path(eqx.Module):
 
     @classmethod
     def of(cls, found: Conditioned, centre: Array) -> "Path":
-        means, (var, *rest) = (
-            follow(found.chain, found.data.messages),
-            spread(found.chain, found.data.messages),
-        )
+        means, (var, *rest) = moments(found.chain, found.data.messages)
         mean, loading, other = means[0] + centre, None, means[1][-1] if rest else centre
         both, second = (x[-1] for x in rest) if rest else (0.0, 0.0)
         if found.ones is not None:
@@ -161,7 +158,7 @@ class Hidden(eqx.Module):
         w = jnp.where(seen, self.weights / variance, 0.0)
         found, count = (
             self.condition(scales, w, jnp.where(seen, self.y - self.centre, 0.0)),
-            seen.sum(),
+            seen.sum(dtype=jnp.int32).astype(float),
         )
         logs = (
             jnp.sum(seen * jnp.log(self.weights))

@@ -22,7 +22,7 @@ from ..numerics.newton import Status, by_differences
 from .hidden import Hidden, Scales
 from .marginal import WithPriors
 
-_RUNGS, _STARTS, DRAWS = 21, 3, 512
+_RUNGS, _STARTS = 21, 3
 _RHOS = np.array([-0.8, -0.3, 0.3, 0.75, 0.95, 0.995])
 
 
@@ -150,6 +150,15 @@ def maximum(hidden: Hidden, a: Array, sd: Array, noise: Array) -> tuple[Scales, 
     return scales, jnp.where(is_level, Status.CONVERGED, best.status)
 
 
+class _Costly(Target):
+    length: int = eqx.field(static=True)
+
+    @property
+    def width(self) -> int:
+        """Large, so that few points are evaluated at once, and few to pad a batch."""
+        return self.length * (64 if on_cpu() else 1)
+
+
 class _Rough(eqx.Module):
     """A posterior of the scales, as a problem for `maximise`."""
 
@@ -180,13 +189,21 @@ def given_or_drawn(hidden: Hidden, given: Params, params: Params) -> Scales:
     return from_user(hidden, values["a"], values["sd"], values["noise_sd"])
 
 
+@jax.jit
+def _log_likelihood(hidden: Hidden, given: Params, params: Params) -> Array:
+    each = one_by_one(Hidden.log_likelihood, len(hidden.y))
+    return each(hidden, given_or_drawn(hidden, given, params))
+
+
 def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> Posterior:
     """By quadrature, on grids that widen until they hold the mass."""
-    each = one_by_one(Hidden.log_likelihood, len(hidden.y))
     problem = Problem(
-        WithPriors(lambda params: each(hidden, given_or_drawn(hidden, given, params)), priors), None
+        WithPriors(lambda params: _log_likelihood(hidden, given, params), priors), None
     )
-    target, traced = problem.target, transforming(problem.target)
+    target, traced = (
+        _Costly(**vars(problem.target), length=len(hidden.y)),
+        transforming(problem.target),
+    )
     fixed = jax.lax.stop_gradient(target) if traced else target
     peak = _peak(fixed, problem.start)
     peak = peak if is_traced(peak) else jax.device_get(peak)
@@ -194,7 +211,12 @@ def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> Posterio
     found = Survey(peak, namespace(peak).tile(peak.top, (MAX_MODES, 1)), np.eye(MAX_MODES)[0])
     with np.errstate(all="ignore"):
         post = integrate_near_modes(
-            target, found, np.uint64(0), draws=DRAWS * len(priors), aim=1e-4
+            target,
+            found,
+            np.uint64(0),
+            draws=2048 * len(priors),
+            frugal=True,
+            nodes=32 if len(priors) < 3 else 20,
         )
     return (
         dataclasses.replace(post, proper=False, improper=(*post.improper, "latent"))

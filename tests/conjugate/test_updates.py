@@ -233,4 +233,6 @@ def test_reference_autoregressions(reference):
         y, want = pd.read_csv(reference / case["data"]).iloc[:, -1], case["answers"]["prediction"]
         update = bj.conjugate.autoregression(y, order=case["order"], intercept=case["intercept"])
         found = update.predictive()
-        assert_allclose([found.mean(), found.var()], [want["mean"], want["variance"]], 1e-10)
+        np.testing.assert_allclose(
+            [found.mean(), found.var()], [want["mean"], want["variance"]], 1e-10
+        )

@@ -158,7 +158,7 @@ def test_a_stiff_second_order_walk_keeps_its_digits():
             term = [1, -2, 1][a] * [1, -2, 1][b] / mpmath.mpf(1e-5) ** 2
             rows[i + a][i + b] = rows[i + a].get(i + b, 0) + term
         x = list(map(mpmath.mpf, y[:n]))
-        for i, j in ((i, j) for i in range(n) for j in range(i + 1, min(i + 3, n))):
+        for i, j in ((k, k + d) for k in range(n) for d in (1, 2) if k + d < n):
             ratio = rows[j][i] / rows[i][i]
             rows[j] |= {k: rows[j][k] - ratio * v for k, v in rows[i].items() if k > i}
             x[j] -= ratio * x[i]
