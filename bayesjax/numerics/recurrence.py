@@ -24,17 +24,16 @@ def is_parallel() -> bool:
 def _in_sequence(step: Step, size: int, inputs: Any, length: int, backward: bool) -> State:
     leaves, tree = jax.tree.flatten(inputs)
 
-    def advance(carry: tuple[Array, State], moving: list[Array]) -> tuple[Any, State]:
+    def advance(carry: tuple[Array, Array], moving: list[Array]) -> tuple[Any, Array]:
         index, state = carry
         own = [x if y is None else y for x, y in zip(leaves, moving, strict=True)]
-        *parts, divisor = step(state, jax.tree.unflatten(tree, own), index == 0)
-        after = tuple(x / divisor for x in parts)
+        *parts, divisor = step(tuple(state), jax.tree.unflatten(tree, own), index == 0)
+        after = jnp.stack(parts) / divisor
         return (index + 1 - 2 * backward, after), state if backward else after
 
-    start = jnp.int32((length - 1) * backward), (jnp.zeros(()),) * size
-    return lax.scan(advance, start, [x if jnp.ndim(x) else None for x in leaves], length, backward)[
-        1
-    ]
+    start = jnp.int32((length - 1) * backward), jnp.zeros(size)
+    moving = [x if jnp.ndim(x) else None for x in leaves]
+    return tuple(lax.scan(advance, start, moving, length, backward)[1].T)
 
 
 def _in_parallel(step: Step, size: int, inputs: Any, length: int, backward: bool) -> State:
