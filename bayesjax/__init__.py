@@ -53,6 +53,11 @@ from .models.densities import fisher_information, log_prior
 from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model
 from .numerics.estimate import Estimate
+from .studies.calibration import calibration
+from .studies.coverage import coverage
+from .studies.normality import asymptotic_normality
+from .studies.replication import study
+from .studies.results import Study
 
 __version__ = "0.2.0"
 
@@ -102,14 +107,18 @@ __all__ = [
     "Region",
     "Smoothed",
     "StudentT",
+    "Study",
     "Support",
     "Uniform",
+    "asymptotic_normality",
     "bayes_estimate",
     "bayes_factor",
     "bayes_risk",
     "bounded",
+    "calibration",
     "compare",
     "conjugate",
+    "coverage",
     "expected_loss",
     "fisher_information",
     "gibbs",
@@ -134,5 +143,6 @@ __all__ = [
     "simplex",
     "simulate",
     "smooth",
+    "study",
     "test",
 ]

@@ -13,6 +13,7 @@ from .laplace import laplace
 from .mixed import counts, crossed, designs, full_bayes, groups, refits
 from .samplers import logistic, posteriordb
 from .smoothing import poisson_smoother, smoothing
+from .studies import calibration, coverage, memory, normality
 
 BENCHMARKS = {
     function.__name__: function
@@ -33,6 +34,10 @@ BENCHMARKS = {
         counts,
         smoothing,
         poisson_smoother,
+        coverage,
+        normality,
+        calibration,
+        memory,
     ]
 }
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"

@@ -8,6 +8,7 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 import bayesjax as bj
@@ -38,7 +39,10 @@ def test_page(page, capsys):
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(bj.__path__, "bayesjax.")]
-    results = [doctest.testmod(importlib.import_module(x), extraglobs={"bj": bj}) for x in names]
+    results = [
+        doctest.testmod(importlib.import_module(x), extraglobs={"bj": bj, "jax": jax})
+        for x in names
+    ]
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)
 

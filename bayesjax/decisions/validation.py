@@ -10,8 +10,9 @@ from ..inference.pareto import MAX_SHAPE, smooth
 from ..inference.posterior import Posterior, refuse_too_many
 from ..inference.result import Result
 from ..models.densities import log_likelihoods
+from ..numerics.devices import in_blocks
 from ..numerics.inputs import Array, is_traced, namespace
-from ..numerics.loops import in_blocks, map_in_batches, transforming
+from ..numerics.loops import map_in_batches, transforming
 from ..numerics.rows import map_rows
 
 _BLOCK = 32

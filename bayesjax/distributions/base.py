@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..numerics.devices import accelerators, in_blocks
 from ..numerics.inputs import (
     MASS,
     NUMBER,
@@ -27,7 +28,7 @@ from ..numerics.inputs import (
     namespace,
     require_float64,
 )
-from ..numerics.loops import in_blocks, on_cpu, transforming
+from ..numerics.loops import on_cpu, transforming
 from .region import Region, single
 from .supports import Support
 
@@ -181,7 +182,7 @@ class Distribution(eqx.Module):
 
     def _call(self, method: str, *args: Array, **options: Any) -> Any:
         require_float64()
-        function = functools.partial(_compiled, method, tuple(options.items()))
+        function = _method(method, tuple(options.items()))
         if self._block and args and method not in ("_sample", "_log_prob"):
             return elementwise(function, self._block, self, *args)
         return function(self, *args)
@@ -245,13 +246,18 @@ def elementwise(function: Callable[..., Any], block: int, *args: Any) -> Any:
     """Call a compiled function of distributions and arrays, in blocks if their batch is large."""
     shapes = [x.batch_shape if isinstance(x, Distribution) else x.shape for x in args]
     shape = np.broadcast_shapes(*shapes)
-    if math.prod(shape) < 2 * block or not on_cpu() or transforming(args):
+    if math.prod(shape) < 2 * block or not (on_cpu() or accelerators()) or transforming(args):
         return function(*args)
     full = [
         x._broadcast(shape) if isinstance(x, Distribution) else np.broadcast_to(x, shape)
         for x in args
     ]
     return in_blocks(function, shape, block, *full)
+
+
+@functools.lru_cache(maxsize=256)
+def _method(name: str, options: Any) -> Callable[..., Any]:
+    return functools.partial(_compiled, name, options)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -240,7 +240,7 @@ def importance(
         )
     traced = transforming(key, target, problem.start)
     if traced and proposal is None:
-        return _traced(key, target, problem.start, mark, draws)
+        return _traced(key, target, problem.start, mark, draws)._warn()
     fixed = jax.lax.stop_gradient((target, problem.start)) if traced else None
     found = survey(*fixed, traced=True) if fixed else look_around(problem)
     with np.errstate(all="ignore"):

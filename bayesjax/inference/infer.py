@@ -104,4 +104,6 @@ def infer(
     else:
         plan = request.plan("nuts", target)
         post = run_traced(key, problem, plan._replace(thin=plan.thin + 1), request)
-    return _because(post, "Chosen by the number of parameters, under a transformation.", ess)
+    return _because(
+        post, "Chosen by the number of parameters, under a transformation.", ess
+    )._warn()

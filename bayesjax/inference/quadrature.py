@@ -337,7 +337,7 @@ def quadrature(
     if transforming(target, problem.start):
         return integrate_traced_target(
             target, problem.start, problem.fingerprint, tolerance, draws, nodes
-        )
+        )._warn()
     with np.errstate(all="ignore"):
         found = look_around(problem)
         return integrate_near_modes(target, found, problem.fingerprint, tolerance, draws)._warn()

@@ -1,14 +1,17 @@
 """The one way in which a result reports failure."""
 
 import abc
+import contextlib
+import contextvars
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from ..numerics.estimate import Estimate as Estimate  # stored pickles look for it here
 from ..numerics.inputs import Array, is_traced
@@ -18,6 +21,20 @@ _OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
 
 class InferenceWarning(UserWarning):
     """A result failed its checks. The message gives the cause and the cure."""
+
+
+_watch: contextvars.ContextVar[Any] = contextvars.ContextVar("watch", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[Array]]:
+    """Collect the `ok` of each result made in this context, outside any further transformation."""
+    flags: list[Array] = []
+    token = _watch.set((get_opaque_trace_state(), flags))
+    try:
+        yield flags
+    finally:
+        _watch.reset(token)
 
 
 class Result(eqx.Module):
@@ -40,6 +57,8 @@ class Result(eqx.Module):
         return [batch] * bool(index) + found
 
     def _warn(self) -> Self:
+        if (watch := _watch.get()) and watch[0] == get_opaque_trace_state():
+            watch[1].append(self.ok)
         if not is_traced(self.ok) and (problems := self.problems):
             frame, level = sys._getframe(), 1
             while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _OURS:

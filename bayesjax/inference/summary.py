@@ -17,6 +17,7 @@ class Table:
     labels: list[Any]
     columns: dict[str, np.ndarray]
     notes: list[str]
+    digits: int = 6
 
     def __getitem__(self, column: str) -> np.ndarray:
         return self.columns[column]
@@ -27,8 +28,11 @@ class Table:
         return pandas.DataFrame(self.columns, index=self.labels)
 
     def _cell(self, column: str, row: int) -> str:
-        value, digits = self.columns[column][row], 2 if column.endswith(("error", "|)")) else 6
-        return value if isinstance(value, str) else f"{value:.{digits}g}"
+        value, digits = (
+            self.columns[column][row],
+            2 if column.endswith(("error", "mcse", "|)")) else self.digits,
+        )
+        return str(value) if isinstance(value, str | np.integer) else f"{value:.{digits}g}"
 
     def _rows(self) -> list[list[str]]:
         count, half = len(self.labels), _MAX_ROWS // 2

@@ -6,10 +6,9 @@ from numbers import Number
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, as_numbers, first_offender, is_traced
+from ..numerics.inputs import Array, as_numbers, first_offender, is_key, is_traced
 from ..numerics.splitmix import hash_each
 
 
@@ -74,7 +73,7 @@ class Data:
         )
 
     def _array(self, value: Any, path: str) -> Array:
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             return value
         array = as_numbers(value, path)
         self.has_booleans |= array.dtype == bool

@@ -21,7 +21,7 @@ from .model import Model, Params, require_likelihood
 from .target import Evaluation
 
 
-def _independent(binding: Binding) -> tuple[np.ndarray, Callable[[Array], Array]]:
+def independent_entries(binding: Binding) -> tuple[np.ndarray, Callable[[Array], Array]]:
     """The entries other than the last of each simplex, and the function that restores those."""
     supports = binding.for_users(binding.supports)
     parts = zip(
@@ -48,8 +48,8 @@ def _inside(binding: Binding, params: Mapping[str, Any]) -> Array:
 
 
 @jax.jit
-def _expected(program: Program, x: Array) -> Array:
-    return expected_information(program.prepare(), x, program.code.varies)
+def _expected(program: Program, x: Array, copies: Array) -> Array:
+    return expected_information(program.prepare(), x, program.code.varies, copies)
 
 
 @jax.jit
@@ -57,8 +57,10 @@ def _observed(program: Program, x: Array) -> Array:
     return derivatives(program.prepare(), x, program.width)[2]
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _simulated(program: Program, x: Array, key: Array, draws: int) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=4)
+def _simulated(
+    program: Program, x: Array, copies: Array, key: Array, draws: int
+) -> tuple[Array, Array]:
     law, change = jax.linearize(program.prepare(), x)
     changes = jax.vmap(change)(jnp.eye(len(x)))
 
@@ -66,7 +68,7 @@ def _simulated(program: Program, x: Array, key: Array, draws: int) -> tuple[Arra
         y = jax.lax.stop_gradient(law).sample(key)
         # Squaring each observation's score, and not their sum, leaves out terms of mean zero.
         scores = jax.vmap(lambda d: jax.jvp(lambda law: law.log_prob(y), (law,), (d,))[1].ravel())
-        return (rows := scores(changes)) @ rows.T
+        return (rows := scores(changes)) @ (rows * jnp.reshape(copies, (1, -1))).T
 
     each = map_in_batches(one, jax.random.split(key, draws), batch_size(program.width * len(x)))
     return each.mean(0), each.std(0, ddof=1) / np.sqrt(draws)
@@ -99,7 +101,7 @@ def fisher_information(
     if kind not in ("expected", "observed"):
         raise ValueError(f"kind must be 'expected' or 'observed', but is {kind!r}.")
     binding = Binding(model, data)
-    kept, restore = _independent(binding)
+    kept, restore = independent_entries(binding)
     x = _inside(binding, params)[kept]
 
     def log_likelihood(x: Array) -> Array:
@@ -110,11 +112,10 @@ def fisher_information(
         return _observed(binding.trace(log_likelihood, len(kept)), x)
     require_likelihood(model, "The expected information")
     program = binding.trace(lambda x: _law(binding, restore(x)), len(kept))
-    copies = binding.data.copies(program.code.shapes.draw_shape)
+    copies = model.copies(program.code.shapes, binding.data)
     if key is not None:
-        value, error = _simulated(program, x, as_key(key), as_size(draws, "draws", 2))
-        return Estimate(copies * value, copies * error)
-    matrix = copies * _expected(program, x)
+        return Estimate(*_simulated(program, x, copies, as_key(key), as_size(draws, "draws", 2)))
+    matrix = _expected(program, x, copies)
     if not is_traced(matrix) and np.isnan(matrix).any():
         raise ValueError(
             "The expected information is NaN. Either params lie on a boundary, or the likelihood "
@@ -141,8 +142,7 @@ def log_priors(binding: Binding) -> Program:
 
     if model.blocks:
         program = binding.trace(evaluate, binding.free.size)
-        copies = binding.data.copies(program.code.shapes.law.draw_shape)
-        term = JeffreysTerm.bind(binding, program, copies)
+        term = JeffreysTerm.bind(binding, program)
 
     def each(values: Array) -> dict[str, Array]:
         params, entries = binding.from_values(values)
@@ -164,7 +164,7 @@ def log_likelihoods(binding: Binding) -> Program:
 
     def each(values: Array) -> Array:
         law, y = binding.model.observe(binding.from_values(values)[0], binding.data)
-        return law.log_prob(y)
+        return binding.model.weigh(law.log_prob(y))
 
     return binding.trace(each)
 
@@ -200,7 +200,7 @@ def log_prior(
     total = _total(log_priors(binding), values)
     if transform is None:
         return total
-    kept, restore = _independent(binding)
+    kept, restore = independent_entries(binding)
 
     def image(x: Array) -> Array:
         return flatten(jax.tree.leaves(transform(binding.layout.split(restore(x)))))

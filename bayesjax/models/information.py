@@ -28,9 +28,13 @@ from ..numerics.inputs import Array
 _trigamma = functools.partial(polygamma, 1)
 
 
+class NotRegularError(ValueError):
+    """The likelihood has no Fisher information."""
+
+
 def _refuse_moving_bounds(law: Any, moving: Any) -> None:
     if getattr(moving, "lower", None) or getattr(moving, "upper", None):
-        raise ValueError(
+        raise NotRegularError(
             f"The support of {type(law).__name__} depends on the parameters, so the likelihood is "
             "not regular and has no Fisher information."
         )
@@ -170,11 +174,11 @@ def _(law: Categorical, d: Any, moving: Any) -> Array:
 @_form.register
 def _(law: MultivariateNormal, d: Any, moving: Any) -> Array:
     solve = functools.partial(jax.scipy.linalg.solve_triangular, law.cholesky, lower=True)
-    total = jnp.sum(solve(d.loc[..., None]) ** 2)
+    total = jnp.sum(solve(d.loc[..., None]) ** 2, (-2, -1))
     if not moving.cholesky:
         return total
     turn = solve(jnp.tril(d.cholesky))
-    return total + jnp.sum((turn + turn.mT) ** 2) / 2
+    return total + jnp.sum((turn + turn.mT) ** 2, (-2, -1)) / 2
 
 
 @_form.register
@@ -182,13 +186,15 @@ def _(law: Ordered, d: Any, moving: Any) -> Array:
     return law.size * _form(law.base, d.base, moving.base)
 
 
-def expected_information(law_at: Callable[[Array], Any], x: Array, moving: Any) -> Array:
-    """The information about `x` in one draw of `law_at(x)`: the sum over its batch."""
+def expected_information(
+    law_at: Callable[[Array], Any], x: Array, moving: Any, copies: Array
+) -> Array:
+    """The information about `x` in so many `copies` of each element of `law_at(x)`."""
     law, change = jax.linearize(law_at, x)
 
     def half_form(direction: Array) -> Array:
         with jax.numpy_rank_promotion("allow"):
-            return jnp.sum(_form(law, change(direction), moving)) / 2
+            return jnp.sum(copies * _form(law, change(direction), moving)) / 2
 
     # The gradient of half a quadratic form is the product with its matrix.
     return jax.vmap(jax.grad(half_form))(jnp.eye(len(x)))

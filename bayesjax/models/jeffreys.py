@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, is_traced, namespace
+from ..numerics.inputs import Array, as_float, is_traced, namespace
 from ..numerics.linalg import cholesky
 from ..numerics.newton import SINGULAR, scatter
 from ..numerics.program import Program
@@ -31,7 +31,7 @@ class JeffreysTerm(eqx.Module):
     blocks: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
     @classmethod
-    def bind(cls, binding: Binding, program: Program, copies: float) -> "JeffreysTerm":
+    def bind(cls, binding: Binding, program: Program) -> "JeffreysTerm":
         model, free = binding.model, binding.free
         blocks = tuple(
             tuple(
@@ -39,7 +39,8 @@ class JeffreysTerm(eqx.Module):
             )
             for block in model.blocks
         )
-        term = cls(binding.complete(model.held, "at"), np.float64(copies), blocks)
+        copies = as_float(model.copies(program.code.shapes.law, binding.data), "weights")
+        term = cls(binding.complete(model.held, "at"), copies, blocks)
         if model.held is None and len(blocks[0]) < free.size:
             term._refuse_if_entangled(program, free)
         return term
@@ -54,7 +55,7 @@ class JeffreysTerm(eqx.Module):
 
             is_all = len(block) == len(x)
             inside = x if is_all else x[block]
-            matrix = self.copies * expected_information(lambda u: at(u).law, inside, moving)
+            matrix = expected_information(lambda u: at(u).law, inside, moving, self.copies)
             # The density of the unconstrained coordinates, carried back to the parameters.
             outside = 0.0 if is_all else evaluate(held).log_jacobian
             return matrix, _half_log_det(matrix) - at(inside).log_jacobian + outside

@@ -1,9 +1,10 @@
 """The two ways to write a model: one log density, or a prior and a likelihood."""
 
 import abc
+import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +13,19 @@ import numpy as np
 
 from ..distributions.base import Distribution
 from ..distributions.supports import Interval, Simplex, Support, real
-from ..numerics.inputs import Array, UnknownNameError, as_float, first_offender, is_traced, suggest
+from ..numerics.inputs import (
+    NONNEGATIVE,
+    Array,
+    ArrayLike,
+    UnknownNameError,
+    as_float,
+    checked,
+    first_offender,
+    is_traced,
+    namespace,
+    on_host,
+    suggest,
+)
 from .data import Data
 
 Params = dict[str, Array]
@@ -245,11 +258,12 @@ class Model(AbstractModel):
     likelihood: Callable[..., Distribution] = eqx.field(static=True)
     blocks: tuple[tuple[str, ...], ...] = eqx.field(static=True)  # of Jeffreys' prior
     held: Any  # its `at`
+    weights: Array
 
     def __init__(self, prior: Any, likelihood: Callable[..., Distribution]) -> None:
         if not callable(likelihood):
             raise TypeError("likelihood must be a function (params, data) -> Distribution.")
-        self.likelihood, self.blocks, self.held = likelihood, (), None
+        self.likelihood, self.blocks, self.held, self.weights = likelihood, (), None, None
         if isinstance(prior, Jeffreys) and prior.names:
             self.blocks, self.held = prior.blocks, prior.at
             prior = dict(zip(prior.names, map(_Unweighted, prior.supports), strict=True))
@@ -279,6 +293,35 @@ class Model(AbstractModel):
                 "Sum it out of the likelihood, for example with bj.Mixture."
             )
         return entry
+
+    def weighted(self, weights: ArrayLike) -> Self:
+        """The model in which each row of `data["y"]` counts as so many observations.
+
+        Weights of 0 and 1 give many sample sizes, or folds, from one compilation.
+        """
+        model = copy.copy(self)
+        object.__setattr__(model, "weights", checked(weights, "weights", NONNEGATIVE))
+        return model
+
+    def weigh(self, each: Array) -> Array:
+        """Apply the weights to a number for each observation."""
+        if self.weights is None:
+            return each
+        if self.weights.shape != each.shape[:1]:
+            raise ValueError(
+                f"weights has shape {self.weights.shape}, but the observations {each.shape}."
+            )
+        weights = on_host(self.weights).reshape(self.weights.shape + (1,) * (each.ndim - 1))
+        return weights * namespace(each, weights).where(weights == 0, 0.0, each)
+
+    def copies(self, law: Any, data: Data) -> Array:
+        """How many observations share each element of the law."""
+        if self.weights is None:
+            return data.copies(law.draw_shape)
+        shape = np.shape(data.observations)[: np.ndim(data.observations) - law.event_ndim]
+        own = (1,) * (len(shape) - len(law.batch_shape)) + law.batch_shape
+        shared = tuple(axis for axis, length in enumerate(own) if length == 1)
+        return self.weigh(np.ones(shape)).sum(shared).reshape(law.batch_shape)
 
     def law(self, params: Params, data: Data) -> Distribution:
         """The distribution of the observations."""
@@ -316,7 +359,7 @@ class Model(AbstractModel):
 
     def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
         law, y = self.observe(params, data)
-        fit = {"The log likelihood of data['y']": law.log_prob(y)}
+        fit = {"The log likelihood of data['y']": self.weigh(law.log_prob(y))}
         return self.log_priors(params, entries) | fit, law
 
     def is_proper(self, entry: Any) -> bool | None:

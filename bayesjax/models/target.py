@@ -134,7 +134,7 @@ class Problem(Binding):
         program = self.trace(self._evaluate, self.free.size)
         if None in self.propriety:
             _refuse_outer_broadcast(program, self.data)
-        jeffreys = JeffreysTerm.bind(self, program, self._copies) if self._blocks else None
+        jeffreys = JeffreysTerm.bind(self, program) if self._blocks else None
         outward = self.for_users(map(_outward, self.supports))
         self.target = Target(
             program, jeffreys, self.layout, self.free, jacobian, self.propriety, outward
@@ -148,7 +148,6 @@ class Problem(Binding):
         chosen = list(terms.values())[0 if self._prior else -1 :]
         density, jacobian, values = _combine(chosen, slopes, list(params.values()))
         law = law if self._blocks else None
-        self._copies = 1.0 if law is None else self.data.copies(law.draw_shape)
         return Evaluation(density, jacobian, values, self.supports_for_users(entries), law)
 
     def raise_not_finite(self) -> NoReturn:

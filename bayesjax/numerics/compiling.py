@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from .inputs import Array
+from .inputs import Array, is_key
 from .loops import on_cpu, transforming
 from .program import equations
 
@@ -117,5 +117,4 @@ def fused(loop: Callable[[Any], Any], carry: Any) -> tuple[Any, Array]:
 
 
 def _first_number(x: Array) -> Array:
-    is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return jnp.real(jax.random.key_data(x) if is_key else x).ravel()[0].astype(float)
+    return jnp.real(jax.random.key_data(x) if is_key(x) else x).ravel()[0].astype(float)

@@ -95,10 +95,14 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     return tuple(as_size(size, "each entry of a shape", 0) for size in sizes)
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def as_key(key: Any) -> jax.Array:
     """A typed random key, from either of JAX's two kinds."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+    if is_key(key) and shape == ():
         return key
     if dtype == np.uint32 and shape == (2,):
         return jax.random.wrap_key_data(key)

@@ -2,14 +2,12 @@
 
 import concurrent.futures
 import functools
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .inputs import Array, is_traced
@@ -104,22 +102,10 @@ def differentiable_in_batches(function: Callable[..., Any], size: int) -> Callab
     return wrapped
 
 
-def in_blocks(function: Callable[..., Any], shape: tuple[int, ...], size: int, *args: Any) -> Any:
-    """Apply a compiled elementwise function to concrete pytrees whose leaves begin with `shape`.
-
-    Blocks of `size` stay in the cache, run on every core, stop iterating as soon as they are done,
-    and share one compilation whatever the `shape`.
-    """
-    count = math.prod(shape)
-    flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(shape) :]), args)
-
-    def run(start: int) -> Any:
-        first = min(start, count - size)
-        result = function(*jax.tree.map(lambda x: x[first : first + size], flat))
-        return jax.tree.map(lambda x: np.asarray(x)[start - first :], result)
-
-    blocks = [run(0)]  # compiles, before the threads need it
+def in_threads(function: Callable[[Any], Any], items: Sequence[Any], parallel: bool) -> list[Any]:
+    """The results in order. The first is found alone, so that it compiles what the rest need."""
+    first = function(items[0])
+    if len(items) < 3 or not parallel:
+        return [first, *map(function, items[1:])]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        blocks += pool.map(run, range(size, count, size))
-    whole = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
-    return jax.device_put(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), whole))
+        return [first, *pool.map(function, items[1:])]

@@ -214,6 +214,14 @@ class Code(_Digest):
         return self._largest(varying=True)
 
     @cached_property
+    def deep_width(self) -> int:
+        """`width`, with the arrays inside loops too."""
+        steps = (eqn for eqn, _, outputs in self.flat[1] if any(x.varies for x in outputs))
+        inner = (x for eqn in steps for x in core.jaxprs_in_params(eqn.params))
+        made = (var.aval for x in inner for eqn in equations(x) for var in eqn.outvars)
+        return max([self.width, *(math.prod(getattr(aval, "shape", ())) for aval in made)])
+
+    @cached_property
     def work(self) -> int:
         """The size of the largest array that one evaluation reads: a rough measure of its cost."""
         return self._largest(varying=False)

@@ -1,7 +1,7 @@
 """The one chain runner: warm-up in windows, then sampling, for any kernel.
 
 On a CPU each chain is its own compiled loop, and chains run on threads, so that none waits for
-another's longest trajectory. On other devices they are vectorised. Plain calls return to Python
+another's longest trajectory. Accelerators share and vectorise them. Plain calls return to Python
 several times a second, which moves the progress bar and lets Ctrl-C through; the draws do not
 depend on where those pauses fall.
 """
@@ -22,6 +22,7 @@ from jax import lax
 
 from ...models.target import Target
 from ...numerics.compiling import FUSING_OPTIONS, Compiled, can_fuse, fused, gather_without_scatter
+from ...numerics.devices import accelerators, on_each
 from ...numerics.inputs import Array
 from ...numerics.loops import on_cpu, select
 from ...numerics.splitmix import fast_key
@@ -127,14 +128,17 @@ def _advance(
 _advance_one = Compiled(_advance, static_argnums=(0, 1), **FUSING_OPTIONS)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _advance_all(
-    rows: int, target: Target, stage: _Stage, chains: _Chain, count: Array
+    rows: int, mesh: Any, target: Target, stage: _Stage, chains: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
-    def one(chain: _Chain) -> tuple[_Chain, Array]:
-        return _advance(rows, False, target, stage, chain, count)[:2]
+    def on_device(shared: tuple[Target, _Stage, Array], chains: _Chain) -> tuple[_Chain, Array]:
+        def one(chain: _Chain) -> tuple[_Chain, Array]:
+            return _advance(rows, False, *shared[:2], chain, shared[2])[:2]
 
-    return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
+        return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
+
+    return on_each(mesh, on_device, (target, stage, count), chains)
 
 
 _unfusable: weakref.WeakSet = weakref.WeakSet()
@@ -206,9 +210,11 @@ class Host:
         size = chains.position.shape[1]
         rows = int(np.clip(2**19 // size, 1, 1000))
         columns = len(STATISTICS) + len(stage.blocks) + size * (2 if stage.settings[2] > 0 else 1)
-        groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if on_cpu() else [chains]
-        step = functools.partial(_advance_all, rows, target, stage)
-        if on_cpu():
+        mesh = accelerators(dividing=len(chains.key))
+        apart = on_cpu() and mesh is None
+        groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if apart else [chains]
+        step = functools.partial(_advance_all, rows, mesh, target, stage)
+        if apart:
             if self.done == 0:
                 self.fuse = _compile(rows, target, stage, groups[0])
             step = functools.partial(_advance_one, rows, self.fuse, target, stage)
@@ -217,7 +223,7 @@ class Host:
             self._show()
         self._show()
         results = [future.result() for future in futures]
-        return jax.tree.map(lambda *parts: np.stack(parts), *results) if on_cpu() else results[0]
+        return jax.tree.map(lambda *parts: np.stack(parts), *results) if apart else results[0]
 
 
 def _restart_tuning(chains: _Chain, log_step: Array, xp: Any) -> _Chain:
@@ -262,7 +268,7 @@ def run_chains(
         if host:
             chains, records = host.advance(target, stage, chains, int(count))
         else:
-            chains, records = _advance_all(max(lengths), target, stage, chains, count)
+            chains, records = _advance_all(max(lengths), None, target, stage, chains, count)
         chains = _restart_tuning(chains, chains.scalars[:, 1 + blocks : 1 + 2 * blocks].mean(0), xp)
         refitting = index < len(plan.windows) - 1
         if len(plan.windows) == 1 or (host and not refitting):

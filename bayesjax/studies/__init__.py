@@ -1,0 +1,1 @@
+"""Simulation studies: replication, asymptotic normality, coverage and calibration."""
