@@ -10,7 +10,7 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from . import conjugate
+from . import conjugate, plot
 from .conjugate import NormalInverseGamma
 from .decisions.arms import expected_loss, prob_greater
 from .decisions.comparison import compare
@@ -134,6 +134,7 @@ __all__ = [
     "mixed_model",
     "mle",
     "ordered",
+    "plot",
     "positive",
     "predict",
     "prob_greater",

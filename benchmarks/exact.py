@@ -37,7 +37,7 @@ def quantiles(_):
         _report(label, 200_000, first, ours, peer)
 
 
-def _scipy_hpd(a, b):
+def scipy_hpd(a, b):
     def imbalance(p, a, b):
         return stats.beta.pdf(special.betaincinv(a, b, p), a, b) - stats.beta.pdf(
             special.betaincinv(a, b, p + 0.95), a, b
@@ -53,7 +53,7 @@ def regions(_):
         return bj.Beta(a, b).hpd(0.95).pieces[:, 0]
 
     first, repeat, found = first_and_repeat(ours, posteriors)
-    peer, expected = timed(_scipy_hpd, *posteriors(3))
+    peer, expected = timed(scipy_hpd, *posteriors(3))
     np.testing.assert_allclose(found, expected, atol=1e-8)
     _report("Beta HPD", 200_000, first, repeat, peer)
     for size in [10**6, 4 * 10**6]:

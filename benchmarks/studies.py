@@ -31,7 +31,7 @@ def coverage(_):
 
     def peer():
         y = np.random.default_rng(0).binomial(50, 0.3, 10**6)
-        lower, upper = scipy_hpd(2.0 + y, 52.0 - y)
+        lower, upper = scipy_hpd(2.0 + y, 52.0 - y).T
         return np.mean((lower <= 0.3) & (upper >= 0.3))
 
     seconds, theirs = timed(peer)
@@ -40,8 +40,8 @@ def coverage(_):
 
 
 def normality(_):
-    """Logistic regression at 8 sizes, 2,000 times each, with 512 importance draws."""
-    sizes, truth, few = 50 * 2 ** np.arange(8) // 2 + 25, np.array([0.5, -1, 0]), 100
+    """Logistic regression at 8 sizes, 2,000 times each. Both take as many importance draws."""
+    sizes, truth, few = 50 * 2 ** np.arange(8), np.array([0.5, -1, 0]), 100
 
     def inputs(key):
         return {"x": jax.random.normal(key, (sizes[-1], 3))}
@@ -51,11 +51,12 @@ def normality(_):
     rng = np.random.default_rng(0)
 
     def distance(n):
-        x, z = rng.normal(size=(n, 3)), rng.normal(size=(512, 3))
+        x, z = rng.normal(size=(n, 3)), rng.normal(size=(int(32 * (sizes[-1] / n) ** 0.5), 3))
+        z = np.concatenate([z, -z])
         fit = sm.Logit(y := 1.0 * (rng.logistic(size=n) < x @ truth), x).fit(disp=0)
         b = fit.params + z @ np.linalg.cholesky(fit.cov_params()).T
-        logs = y @ (eta := x @ b.T) - np.log1p(np.exp(eta)).sum(0) + (z**2 - b**2).sum(1) / 2
-        return abs(special.softmax(logs) - 1 / 512).sum() / 2
+        logs = y @ (eta := x @ b.T) - np.logaddexp(0, eta).sum(0) + (z**2 - b**2).sum(1) / 2
+        return abs(special.softmax(logs) - 1 / len(z)).sum() / 2
 
     seconds, theirs = timed(lambda: np.array([[distance(n) for _ in range(few)] for n in sizes]))
     assert (abs(found.distance - theirs.mean(1)) < 4 * theirs.std(1) / few**0.5).all()

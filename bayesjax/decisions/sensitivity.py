@@ -39,6 +39,8 @@ class Sensitivity(Result):
     grid: Any
     grid_ok: Array
     post: Posterior
+    at: dict[str, Array]
+    over: dict[str, Array]
 
     def _problems(self) -> list[str]:
         failed = (
@@ -146,7 +148,7 @@ def sensitivity(
                 post, lambda h: Problem(make_model(**h), data), summary, at
             )
 
-    grid, grid_ok = None, np.ones(0, bool)
+    grid, grid_ok, axes = None, np.ones(0, bool), {}
     if over:
         axes = {name: checked(values, f"over[{name!r}]", FINITE) for name, values in over.items()}
         shape = tuple(map(len, axes.values()))
@@ -154,5 +156,5 @@ def sensitivity(
         rows = {name: jnp.asarray(x)[i] for (name, x), i in zip(axes.items(), indices, strict=True)}
         found = jax.vmap(lambda row: fit(at | row))(rows)
         grid, grid_ok = jax.tree.map(lambda x: np.asarray(x).reshape(shape + x.shape[1:]), found)
-    result = Sensitivity(post.ok & grid_ok.all(), value, gradient, grid, grid_ok, post)
+    result = Sensitivity(post.ok & grid_ok.all(), value, gradient, grid, grid_ok, post, at, axes)
     return result._warn() if post.ok else result

@@ -29,8 +29,11 @@ from ..numerics.inputs import (
     require_float64,
 )
 from ..numerics.loops import on_cpu, transforming
+from .host import Standard
 from .region import Region, single
 from .supports import Support
+
+_ON_HOST = ("_tail", "_lower_quantile", "_interval", "_hpd")
 
 
 class Distribution(eqx.Module):
@@ -182,10 +185,24 @@ class Distribution(eqx.Module):
 
     def _call(self, method: str, *args: Array, **options: Any) -> Any:
         require_float64()
+        if method in _ON_HOST and (found := self._from_host(method, *args, **options)) is not None:
+            return jax.device_put(found)
         function = _method(method, tuple(options.items()))
         if self._block and args and method not in ("_sample", "_log_prob"):
             return elementwise(function, self._block, self, *args)
         return function(self, *args)
+
+    def _standard(self) -> Standard | None:
+        """The family as SciPy has it."""
+        return None
+
+    def _from_host(self, method: str, x: Array, **options: Any) -> Any:
+        if type(self)._standard is Distribution._standard or is_traced(self, x):
+            return None
+        size = math.prod(np.broadcast_shapes(self.draw_shape, np.shape(x)))
+        if not 0 < size < 2 * self._block or not np.isfinite(jax.tree.leaves(self)).all():
+            return None
+        return self._standard().answer(method, np.asarray(x), **options)  # type: ignore[union-attr]
 
     def _broadcast(self, batch: tuple[int, ...]) -> Self:
         """The same distribution with a larger batch shape."""

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from ..numerics.incomplete import Pearson, incomplete_gamma
 from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
 from ..numerics.special import log, log_gamma, log_poisson, safe_log, times_log
 from .elicit import match_quantiles
+from .host import Standard, StandardGamma
 from .positive import Positive
 from .unit import LARGE_SHAPE, log_gamma_draws
 from .univariate import Point, normal_score
@@ -48,6 +50,9 @@ class Gamma(Positive):
     def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> "Gamma":
         """The Gamma whose quantiles at `probs` are `lower` and `upper`."""
         return match_quantiles(_gamma_at, POSITIVE, lower, upper, probs)
+
+    def _standard(self) -> Standard:
+        return StandardGamma(self.shape, scale=1 / np.asarray(self.rate))
 
     def _log_density(self, x: Array) -> Array:
         log_rate = log(self.rate)

@@ -8,6 +8,7 @@ from ..numerics.incomplete import incomplete_beta
 from ..numerics.inputs import FINITE, POSITIVE, Array, ArrayLike
 from ..numerics.loops import select
 from ..numerics.special import LOG_2, LOG_2PI, log1mexp, log_gamma_ratio, logistic_with_logs
+from .host import Standard, StandardNormal, StandardT
 from .supports import Interval
 from .unit import Beta
 from .univariate import Symmetric, normal_score
@@ -48,6 +49,9 @@ class Normal(LocationScale):
 
     def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self._set(loc=(loc, FINITE), scale=(scale, POSITIVE))
+
+    def _standard(self) -> Standard:
+        return StandardNormal(loc=self.loc, scale=self.scale)
 
     def _log_prob(self, x: Array, whole: bool = True) -> Array:
         return self._log_density(x)  # there is no edge to mask
@@ -121,6 +125,9 @@ class StudentT(LocationScale):
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self._set(df=(df, POSITIVE), loc=(loc, FINITE), scale=(scale, POSITIVE))
+
+    def _standard(self) -> Standard:
+        return StandardT(self.df, loc=self.loc, scale=self.scale)
 
     def _log_peak(self) -> Array:
         """The log density at 0 of (x - loc) / (scale √df)."""

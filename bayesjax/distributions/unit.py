@@ -19,6 +19,7 @@ from ..numerics.special import (
     with_logs,
 )
 from .elicit import match_quantiles
+from .host import Standard, StandardBeta
 from .supports import Interval
 from .univariate import Point, Symmetric, Univariate, normal_score
 
@@ -95,6 +96,9 @@ class Beta(Univariate):
     @property
     def support(self) -> Interval:
         return Interval(0.0, 1.0, shape=self.batch_shape)
+
+    def _standard(self) -> Standard:
+        return StandardBeta(self.a, self.b)
 
     def _log_density(self, x: Array) -> Array:
         a, b, (x, y, log_x, log_y) = self.a, self.b, with_logs(x)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import digamma, gammaln
 
@@ -23,6 +24,8 @@ LOG_2PI = math.log(2 * math.pi)
 
 def polynomial(coefficients: Sequence[Array], x: Array) -> Array:
     """c[0] + c[1] x + ..., unrolled so that it fuses with its neighbours."""
+    if len(coefficients) > 6:  # two chains of operations, which a processor overlaps
+        return polynomial(coefficients[::2], x * x) + x * polynomial(coefficients[1::2], x * x)
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -108,6 +111,14 @@ def _sigmoid(x: Array) -> Array:
     return jnp.where(x > 0, 1.0, small) / (1 + small)
 
 
+@functools.cache
+def _short_atanh() -> list[float]:
+    """The series of `atanh_excess` for s up to ⅓, in 10 terms for 15, by Chebyshev's economy."""
+    series = np.polynomial.Polynomial([1 / (2 * k + 3) for k in range(18)])
+    short = series.convert(domain=[0, 1 / 9], kind=np.polynomial.Chebyshev).truncate(10)
+    return short.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
 @jax.custom_jvp
 def _softplus(x: Array) -> Array:
     """log(1 + exp(x)), with every derivative right at 0.
@@ -116,7 +127,7 @@ def _softplus(x: Array) -> Array:
     """
     small = jnp.exp(-jnp.abs(x))
     s = small / (2 + small)
-    return jnp.maximum(x, 0.0) + 2 * s * (1 + atanh_excess(s, 15))
+    return jnp.maximum(x, 0.0) + 2 * s * (1 + s * s * polynomial(_short_atanh(), s * s))
 
 
 # Under `jit` a custom rule is traced once, and not at each use.

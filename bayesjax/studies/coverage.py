@@ -19,8 +19,6 @@ from ..models.binding import flatten
 from ..models.model import Model
 from ..numerics.inputs import MASS, Array, as_key, as_size, checked
 from ..numerics.linalg import cholesky, solve_lower
-from ..numerics.program import trace
-from ..numerics.rows import map_rows
 from .experiments import Conjugate, Modelled, as_sizes, escalating_study
 from .results import Study, Tabled, Tally, side_by_side
 
@@ -144,21 +142,25 @@ def _conjugate(
 ) -> Study:
     """Counts repeat, so each distinct statistic is analysed once."""
 
-    def measure(row: Array) -> dict[str, Any]:
-        value, n, statistic = row
-        error = case.error(mle := case.family.mle(statistic, n), n)
-        return judge(case.posterior(statistic, n), value, mle, error) | {"no_wald": error == 0}
-
     refuse_too_many(replicates, 16, "coverage")
-    program = trace(measure, 3, rules=False)
-    tally = Tally(program.code.shapes, len(truths) * len(sizes))
+    rows, counts = [], []
     for setting, (value, n) in enumerate(itertools.product(truths, sizes)):
-        distinct, back = np.unique(
-            case.simulate(key, setting, value, n, replicates), return_inverse=True
+        distinct, count = np.unique(
+            case.simulate(key, setting, value, n, replicates), return_counts=True
         )
-        found = map_rows(program, np.column_stack(np.broadcast_arrays(value, n, distinct)))
-        failed = np.isnan(side_by_side(found, len(distinct))).any(1)
-        tally.add(setting, jax.tree.map(operator.itemgetter(back), found), failed[back])
+        rows.append(np.broadcast_arrays(value, n, distinct))
+        counts.append(count)
+        refuse_too_many(sum(map(len, counts)), 16, "coverage")
+    value, n, statistic = np.concatenate(rows, 1)
+    error = case.error(mle := case.family.mle(statistic, n), n)
+    found = jax.device_get(judge(case.posterior(statistic, n), value, mle, error)) | {
+        "no_wald": error == 0
+    }
+    failed = np.isnan(side_by_side(found, len(n))).any(1)
+    tally, start = Tally(jax.tree.map(operator.itemgetter(0), found), len(counts)), 0
+    for setting, count in enumerate(counts):
+        places, start = start + np.repeat(np.arange(len(count)), count), start + len(count)
+        tally.add(setting, jax.tree.map(operator.itemgetter(places), found), failed[places])
     return Study(~tally.failures.any(), tally, {"truth": truths, "n": sizes}, None, replicates)
 
 

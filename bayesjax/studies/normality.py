@@ -1,6 +1,7 @@
 """The Bernstein-von Mises theorem, measured: how far is the standardised posterior from normal?"""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -155,7 +156,7 @@ def _can_shorten(case: Modelled, truth: Array, rows: int) -> bool:
 
     try:
         point = case.binding.from_free(0.1 * np.cos(np.arange(len(case.kept))))[0]
-        return bool(jax.jit(compare)(flatten(point.values())))
+        return bool(map_rows(trace(compare, case.layout.size), flatten(point.values())[None])[0])
     except (TypeError, ValueError, IndexError):
         return False
 
@@ -164,12 +165,13 @@ def _modelled(
     key: Array, case: Modelled, sizes: Array, truth: Any, at_map: bool, draws: int, **options: Any
 ) -> Any:
     truth, size = None if truth is None else case.checked_truth(truth), len(case.kept)
-    # Sizes within a factor of two share a length, and with it their compiled code.
-    lengths = np.minimum(2 ** np.ceil(np.log2(sizes / sizes.max())) * sizes.max(), sizes.max())
-    lengths = np.ceil(lengths).astype(int)
+    # Sizes that are near each other share a length, and with it their compiled code.
+    lengths = sizes.copy()
+    for n in np.sort(sizes)[::-1]:
+        lengths[(sizes < n) & (sizes > 0.7 * n) & (lengths == sizes) & (n in lengths)] = n
     shorten = _can_shorten(case, truth, lengths.min())
 
-    def distance(key: Array, data: Any, n: Array, centre: Maximum) -> Array:
+    def distance(key: Array, data: Any, length: int, n: Array, centre: Maximum) -> Array:
         problem, root = (
             Problem(case.first(n, data), data, jacobian=False),
             cholesky(centre.information),
@@ -190,7 +192,9 @@ def _modelled(
             ends = (flatten(bounds) - centre.point) * root[0]
             found = jnp.stack([_by_quadrature(at_each, ends), 0.0])
         else:
-            found = _by_sampling(at_each, key, size, draws)
+            # A small sample is cheaper, and further from normal.
+            more = min(math.sqrt(sizes.max() / length), max(512 / draws, 1))
+            found = _by_sampling(at_each, key, size, int(draws * more))
         is_degenerate = centre.on_boundary & ~centre.ok
         found = jnp.where(centre.ok, found, jnp.where(is_degenerate, jnp.array([1.0, 0.0]), np.nan))
         return jnp.append(found, centre.on_boundary)
@@ -211,7 +215,10 @@ def _modelled(
             places, own = np.array([*group]), _shortened(data, length) if shorten else data
             rows = jax.tree.map(lambda x, i=places: x[i], (sizes, centres))
             parts.append(
-                jax.lax.map(lambda x, own=own: distance(jax.random.fold_in(key, 2), own, *x), rows)
+                jax.lax.map(
+                    lambda x, own=(own, length): distance(jax.random.fold_in(key, 2), *own, *x),
+                    rows,
+                )
             )
         return {"found": jnp.concatenate(parts), "standardised": standardised}
 
@@ -253,7 +260,8 @@ def asymptotic_normality(
         truth: The parameters at which to simulate `replicates` data sets. Without it the
             observations in `data` are used.
         prior: Of a family; `sd` is the known sd of the normal one.
-        draws: For importance sampling: by default 512 for each simulated data set, else 65,536.
+        draws: For importance sampling: by default 131,072 shared among the replicates, from 64
+            to 65,536 each. Sizes under the largest get more.
 
     >>> half = {"successes": [1, 3, 6]}
     >>> bj.asymptotic_normality(
@@ -267,7 +275,7 @@ def asymptotic_normality(
         raise ValueError("centre must be 'mle' or 'map', and there must be data or a truth.")
     refuse_too_many(replicates, 4 * len(sizes), "asymptotic_normality")
     if isinstance(model, Model):
-        draws = as_size(draws or (2**16 if truth is None else 512), "draws", 32)
+        draws = as_size(draws or max(2**17 // max(replicates, 2), 64), "draws", 32)
         case, options = (
             Modelled(model, data, int(sizes.max())),
             {"replicates": replicates, "progress": progress},

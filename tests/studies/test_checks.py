@@ -57,9 +57,9 @@ def test_logistic_regression_converges_and_the_uniform_does_not():
     def inputs(key):
         return {"x": jax.random.normal(key, (1600, 3))}
 
-    truth = {"b": [0.5, -1, 0]}
+    truth, vague = {"b": [0.5, -1, 0]}, bj.Model({"b": bj.Flat(bj.real(3))}, LOGISTIC.likelihood)
     found = bj.asymptotic_normality(
-        KEY, LOGISTIC, inputs, truth=truth, sizes=[100, 400, 1600], replicates=100
+        KEY, vague, inputs, truth=truth, sizes=[100, 400, 1600], replicates=100
     )
     assert abs(found.rate.value + 0.5) < 0.06 and found.mle_distance[-1] < 0.17
     uniform = bj.Model({"top": bj.LogNormal(0, 1)}, lambda p: bj.Uniform(0, p["top"]))
