@@ -3,6 +3,8 @@
 python run.py quickstart    analyse a public data set
 python run.py test          run the tests; further arguments go to pytest
 python run.py lint          run ruff, mypy and import-linter
+python run.py docs          build the manual and the API reference into site/
+python run.py notebooks     run the notebooks; with --inplace, keep their new outputs
 python run.py benchmark     time bayesjax beside its peers; see --help
 """
 
@@ -21,6 +23,8 @@ TASKS = {
         [".[lint]"],
         [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
     ),
+    "docs": ([".[docs]"], [["mkdocs", "build", "--strict", "--quiet"]]),
+    "notebooks": ([".[docs]"], [["jupyter-execute", *sorted(ROOT.glob("notebooks/*.ipynb"))]]),
     "benchmark": ([".[benchmark]"], [["python", "-m", "benchmarks"]]),
 }
 
@@ -42,9 +46,10 @@ def main(task="", *arguments):
         install = [programs / "python", "-m", "pip", "install", "-q", "-e", *requirements]
         subprocess.run(install, cwd=ROOT, check=True)
         stamp.write_bytes(wanted)
+    path = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}  # for the notebooks' kernel
     for program, *options in commands:
         if status := subprocess.run(
-            [programs / program, *options, *arguments], cwd=ROOT
+            [programs / program, *options, *arguments], cwd=ROOT, env=os.environ | path
         ).returncode:
             sys.exit(status)
 

@@ -1,8 +1,7 @@
-"""The examples in the README, the docs, the docstrings and the notebooks all run."""
+"""The examples in the README, the docs and the docstrings all run."""
 
 import doctest
 import importlib
-import json
 import pkgutil
 import re
 import runpy
@@ -17,13 +16,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def python_blocks(page):
-    if page.suffix == ".ipynb":
-        cells = json.loads(page.read_text(encoding="utf-8"))["cells"]
-        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("notebooks/*.ipynb")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)

@@ -101,8 +101,10 @@ def _together(laws: dict[str, Any], name: str, ax: Axes) -> Axes:
 def update(prior: Distribution, posterior: Any, *, name: str = "", ax: Axes = None) -> Axes:
     """The prior, the posterior, and their ratio: the likelihood, scaled to an area of 1."""
     prior, posterior, ax = _single(prior), _single(posterior), axes(ax)
-    x, (centre, spread) = _grid(prior, posterior), (posterior.median(), posterior.interval().width)
-    x = x[abs(x - centre) < 8 * spread]  # a vague prior is just level
+    centre, spread = float(posterior.median()), float(posterior.interval().width)
+    x = np.union1d(_grid(prior, posterior), centre + spread * np.linspace(-2, 2, _POINTS))
+    lower, upper = prior.support.bounds
+    x = x[(abs(x - centre) < 8 * spread) & (x > lower) & (x < upper)]  # a vague prior is just level
     before, after = (
         _curve(ax, prior, x, label="prior", color="C7")[0],
         np.exp(posterior.log_prob(x)),

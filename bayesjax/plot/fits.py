@@ -57,7 +57,7 @@ def effects(
     mass: float = 0.95,
     ax: Axes = None,
 ) -> Axes:
-    """The sorted effects of the groups, with intervals; by default the first factor's first term."""
+    """The groups' sorted effects, with intervals; by default the first factor's first term."""
     factor, found = list(fit.effects.items())[position(factor, fit.effects, "factor")]
     column, ax = position(term, found.terms, "term"), axes(ax)
     mean, sd = (np.asarray(x)[:, column] for x in (found.mean, found.sd))
