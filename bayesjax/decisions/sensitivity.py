@@ -50,7 +50,9 @@ class Sensitivity(Result):
 
     def __repr__(self) -> str:
         with np.printoptions(precision=5, threshold=12):
-            shown = jax.tree.map(lambda x: np.asarray(x)[()], (self.value, self.gradient))
+            shown = jax.tree.map(
+                lambda x: np.array2string(np.asarray(x)), (self.value, self.gradient)
+            )
             slopes = ", ".join(f"d/d {name} = {x}" for name, x in shown[1].items())
             return f"Sensitivity(value = {shown[0]}, {slopes}; {self._status()})"
 

@@ -90,4 +90,6 @@ def sensitivity(
     ax.axvline(found.at[along], color="0.7", linewidth=1, zorder=0)
     if np.min(x) > 0 and np.max(x) > 15 * np.min(x):
         ax.set_xscale("log")
+        ax.set_xticks(ticks := x[:: -(-len(x) // 8)], [f"{tick:.3g}" for tick in ticks])
+        ax.minorticks_off()
     return finish(ax, along, name)

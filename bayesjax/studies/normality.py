@@ -60,7 +60,7 @@ class Normality(Tabled):
     def summary(self) -> Table:
         names = ["distance", "error", "mle_distance", "on_boundary", "failures"]
         columns = {x: getattr(self, x) for x in names if getattr(self, x) is not None}
-        title = f"Distance from normality, at the rate n^({self.rate}): {self._status()}"
+        title = f"Distance from normality, as n^{self.rate.value:.3f}: {self._status()}"
         return Table(title, self.sizes.tolist(), columns, self.problems)
 
     def _problems(self) -> list[str]:

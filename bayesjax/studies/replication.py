@@ -219,7 +219,7 @@ def study(
     >>> bj.study(jax.random.key(0), error, 10_000, over={"n": [5, 25]}).mean.round(2)
     array([0.05, 0.01])
     """
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     require_float64()
     key, grid, replicates = as_key(key), _grid(over), as_size(replicates, "replicates")

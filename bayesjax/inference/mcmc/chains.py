@@ -181,7 +181,7 @@ class Host:
 
     def _show(self) -> None:
         if self.bar is None and self.progress and time.perf_counter() - self.began > 2:
-            from tqdm.auto import tqdm
+            from tqdm import tqdm
 
             self.bar = tqdm(total=self.total, initial=self.done, desc=self.label, leave=False)
         if self.bar is not None:
