@@ -53,8 +53,9 @@ def _linear(law: Any, atoms: Any, loss: LinearLoss) -> Decision:
         return expect(law, lambda at, x: jnp.maximum(at - x, 0.0), estimate, estimate)
 
     # The excess above the estimate follows from the shortfall and the mean, however heavy the tail.
-    below = for_each_pair(shortfall, atoms, x=estimate)
-    expected = total * below + loss.under * (law._mean() - estimate)
+    # At its minimum the loss has no slope in the action, and quadrature would blur that of a kink.
+    below = for_each_pair(shortfall, atoms, x=(fixed := jax.lax.stop_gradient(estimate)))
+    expected = total * below + loss.under * (law._mean() - fixed)
     return Decision(estimate, jnp.where(jnp.isfinite(law._mean()), expected, jnp.inf + estimate))
 
 
@@ -85,7 +86,7 @@ def _minimise(law: Any, loss: Program) -> Decision:
             return (8 * (c - b) - (d - a)) / (12 * step), (a + d - b - c) / (3 * step**2)
 
         solved = find_root(slope, grid[best], lower, upper, scale=scale, tolerance=1e-6)
-        expected = risks(solved[None])[0]
+        expected = risks(jax.lax.stop_gradient(solved)[None])[0]
         # Over atoms the expected loss has corners, and the best of them may be one of the grid.
         corner = scanned[best] < expected - 1e-9 * jnp.abs(expected)
         estimate = jnp.where(corner, grid[best], solved)

@@ -39,8 +39,9 @@ class Standard(abc.ABC):
         return -(upper := self.inverse(outside / 2, True)), upper
 
     def _region(self, lower: Array, upper: Array, level: Array) -> Region:
-        ends = (self.loc + self.scale * z for z in (lower, upper))
-        *ends, level = np.broadcast_arrays(*ends, level / self.scale)
+        *ends, level = np.broadcast_arrays(
+            self.loc + self.scale * lower, self.loc + self.scale * upper, level / self.scale
+        )
         return Region(np.stack(ends, -1)[..., None, :], level)
 
     @np.errstate(all="ignore")
@@ -58,7 +59,9 @@ class Standard(abc.ABC):
         if method == "_lower_quantile":
             return self.loc + self.scale * self.inverse(x, False)
         if method == "_interval":
-            return self._region(*(self.inverse((1 - x) / 2, way) for way in (False, True)), np.nan)
+            return self._region(
+                self.inverse((1 - x) / 2, False), self.inverse((1 - x) / 2, True), np.nan
+            )
         if (ends := self.shortest(1 - x)) is None:
             return None
         return self._region(

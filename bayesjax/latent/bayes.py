@@ -72,7 +72,8 @@ def unpack(design: MixedDesign, params: Params) -> tuple[list[Array], Array, Arr
         sines, cosines = [2 * x - 1 for x in shares], [2 * jnp.sqrt(x * (1 - x)) for x in shares]
         sds = jnp.stack([params[name] for name in factor.sd_names])
         roots.append(sds[:, None] * correlation_root(factor.blocks, sines, cosines))
-    return roots, *(params.get(free_name(x, design.names)) for x in ["phi", "sigma"])
+    phi, sigma = (params.get(free_name(x, design.names)) for x in ["phi", "sigma"])
+    return roots, phi, sigma
 
 
 def joint_layout(design: MixedDesign, inner: tuple[str, ...], effects: bool) -> Layout:

@@ -101,9 +101,6 @@ class Counts(eqx.Module):
     def prepare(self) -> Any:
         return lambda point: self.from_rest(*self.unpack(point))
 
-    def prepare_rough(self) -> None:
-        return None
-
     @property
     def width(self) -> int:
         return max(self.nodes * self.x.shape[1], self.z.pattern.crossed**2)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import numpy as np
-from scipy.linalg import block_diag
 
 from ..models.formula import independent_root
 from ..numerics.blocks import matmul
@@ -25,6 +24,8 @@ def _standardise(rows: Array, names: Sequence[str], length: float) -> tuple[Arra
 
 
 def _standardise_factor(grouped: Grouped, scale: Array) -> tuple[Array, Array]:
+    from scipy.linalg import block_diag
+
     factor, values = grouped.factor, grouped.values if scale is None else grouped.values * scale
     ends, length = np.cumsum(factor.blocks), np.sqrt(len(factor.levels))
     parts = [
@@ -87,7 +88,7 @@ class MixedDesign(eqx.Module):
         serial: Serial | None,
         is_gaussian: bool,
     ) -> None:
-        _check_sizes(*x.shape, groups, serial, is_gaussian)
+        _check_sizes(len(x), x.shape[1], groups, serial, is_gaussian)
         self.names, self.offset, self.serial = names, offset, serial
         self.scale = scale = None if weights is None else np.sqrt(weights)
         self.x, self.x_back = _standardise(x.T if scale is None else x.T * scale, names, 1.0)

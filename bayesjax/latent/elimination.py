@@ -126,8 +126,8 @@ class System(eqx.Module):
 
         W is `among` between effects, or None for nothing, and `weight` for the columns of C.
         """
-        pattern, (blocks, cells, square) = self.pattern, self.gram
-        blocks, sides, index = list(blocks), list(self.sides), None  # type: ignore[assignment]
+        pattern, (_, cells, square) = self.pattern, self.gram
+        blocks, sides, index = list(self.gram.blocks), list(self.sides), None
         rest, solved = blocks[level][:, pattern.sizes[level][0] :], product(weight, sides[level])
         for k in range(level + 1, pattern.depth):
             (size, count), parents = pattern.sizes[k], pattern.parents[k - 1]
@@ -147,7 +147,8 @@ class System(eqx.Module):
 
     def scale(self, roots: Roots, matrix: Array, axis: int) -> Array:
         """Λᵀ times a matrix, or the matrix times Λ, for the crossed effects: a band at a time."""
-        positions, roots, total = self.pattern.positions(), roots[self.pattern.depth :], 0.0
+        positions, roots = self.pattern.positions(), roots[self.pattern.depth :]
+        total: Array = 0.0
         for shift in range(max(map(len, roots))):
             bands = [jnp.diagonal(jnp.roll(x, -shift, 0)) * (shift < len(x)) for x in roots]
             band = jnp.concatenate(

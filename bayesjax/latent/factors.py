@@ -43,7 +43,8 @@ def _used(codes: Array, count: int) -> tuple[Array, Array]:
 
 def encode_groups(columns: Sequence[Any]) -> tuple[Array, tuple[Array, ...]]:
     """Each row's group among the combinations of some Categoricals; and their labels, by column."""
-    codes, count, parts = 0, 1, []
+    codes, count = 0, 1
+    parts: list[Array] = []
     for column in columns:
         size = len(column.categories)
         codes, kept = _used(codes * size + column.codes.astype(np.int64), count * size)

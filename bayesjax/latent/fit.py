@@ -124,13 +124,19 @@ class MixedFit(Result):
         sds = [xp.sqrt(xp.where(x > 0, x, 1.0)) * (x > 0) for x in found.effect_vars]
         groups = tuple(
             Effects(
-                *(valid * x[:, : len(factor.levels)].T for x in pair), factor.terms, factor.levels
+                valid * mean.T[: len(factor.levels)],
+                valid * sd.T[: len(factor.levels)],
+                factor.terms,
+                factor.levels,
             )
-            for factor, *pair in zip(about.factors, found.effects, sds, strict=True)
+            for factor, mean, sd in zip(about.factors, found.effects, sds, strict=True)
         )
         return cls(
             (found.status == Status.CONVERGED) & (error < MAX_ERROR),
-            *(valid * x for x in [found.criterion, found.coef, found.coef_cov, found.df]),
+            valid * found.criterion,
+            valid * found.coef,
+            valid * found.coef_cov,
+            valid * found.df,
             valid * found.residual_sd if is_gaussian else None,
             None if found.phi is None else valid * found.phi,
             found.singular,

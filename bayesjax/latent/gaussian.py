@@ -172,7 +172,9 @@ class Gaussian(eqx.Module):
 
     def expand(self, roots: Roots, sigma: Array = None) -> Expansion:
         source: Any = self.source
-        return expand(source, roots, lambda *products: self.from_products(*products, sigma))
+        return expand(
+            source, roots, lambda matrix, log_det: self.from_products(matrix, log_det, sigma)
+        )
 
     def from_rest(self, roots: Roots, rest: Array, local: bool) -> Array:
         """The log likelihood at roots of the covariances themselves, log σ and φ's coordinate."""
@@ -195,9 +197,6 @@ class Gaussian(eqx.Module):
 
     def prepare(self) -> Any:
         return jax.jit(lambda point: self.log_likelihood(*self.unpack(point)))
-
-    def prepare_rough(self) -> None:
-        return None
 
     @property
     def width(self) -> int:

@@ -39,7 +39,9 @@ class WithPriors(LogDensity):
         return dict(self.labelled)
 
     def _check_entry(self, name: str, entry: Any) -> Any:
-        if not isinstance(entry, Support | Flat | Distribution) or getattr(entry, "is_discrete", 0):
+        if not isinstance(entry, Support | Flat | Distribution) or getattr(
+            entry, "is_discrete", False
+        ):
             raise TypeError(
                 f"{name!r} needs a continuous prior, or a support such as bj.positive(), "
                 f"but has {entry!r}."

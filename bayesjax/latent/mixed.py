@@ -124,7 +124,8 @@ class MixedModel(eqx.Module):
             )
         names = design.rows, design.names, design.factors, counts.nodes if counts else 1
         about = Description(self.recipe.formula, chosen, self.family, *names)
-        return MixedFit.of(*jax.tree.map(on_host, (found, error, mark)), about)._warn()
+        found, error, mark = jax.tree.map(on_host, (found, error, mark))
+        return MixedFit.of(found, error, mark, about)._warn()
 
     def predict(
         self,

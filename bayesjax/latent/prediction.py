@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +83,8 @@ def known_variance(design: MixedDesign, rows: NewRows, fit: MixedFit, weights: A
         codes, [*zip(map(len, values), counts, strict=True)], serial and serial.previous
     )
     roots = design.relative(fit.roots, fit.residual_sd)
-    values, codes, counts, roots = ([x[k] for k in order] for x in (values, codes, counts, roots))
+    values, codes = [values[k] for k in order], [codes[k] for k in order]
+    counts, roots = [counts[k] for k in order], [roots[k] for k in order]
     z = build(values, codes, counts, depth, serial and serial.previous)
     x = np.concatenate([design.x, design.x_back.T @ rows.x.T], 1)
     found = _leverages(z, serial, x, namespace(weights).pad(weights, (0, count)), roots, fit.phi)
@@ -93,8 +95,8 @@ def through_link(
     family: Family, eta: Array, weights: Array, trials: Array, sigma: Array, mean: bool
 ) -> Distribution:
     """The law of an observation or of its mean, from (draws, rows) of the linear predictor."""
-    refuse_too_many(*eta.shape, "predict")
-    law = family.law(
+    refuse_too_many(len(eta), eta.shape[1], "predict")
+    law: Any = family.law(
         eta.T,
         None if trials is None else np.reshape(trials, (-1, 1)),
         None if sigma is None else sigma.T,

@@ -37,7 +37,7 @@ class _Profile(eqx.Module):
         roots, x = [], jnp.where(self.held, self.value, point)
         for sizes, forth in zip(self.likelihood.blocks, self.forths, strict=True):
             sds, angles, x = jnp.split(x, [sum(sizes), mask(sizes).sum()])
-            root = correlation_root(sizes, jnp.sin(angles), jnp.cos(angles))
+            root = correlation_root(sizes, [*jnp.sin(angles)], [*jnp.cos(angles)])
             roots.append(matmul(forth, sds[:, None] ** 2 * root))
         return self.likelihood.from_rest(roots, x, local) - jnp.sum(self.held * point**2)
 
@@ -46,9 +46,6 @@ class _Profile(eqx.Module):
 
     def prepare(self) -> Any:
         return self
-
-    def prepare_rough(self) -> None:
-        return None
 
     @property
     def width(self) -> int:
@@ -124,7 +121,7 @@ def profile_intervals(
         for (i, j), name in factor.cor_names.items():
             term = np.flatnonzero((mask(factor.blocks) | mask(factor.blocks).T)[i])
             order, first = plain[k].copy(), [*factor.cor_names].index((term[1], term[0]))
-            order[term] = [j, i, *(x for x in term if x not in (i, j))]
+            order[term] = np.array([j, i, *(x for x in term if x not in (i, j))])
             orders, centre = (
                 [*plain[:k], order, *plain[k + 1 :]],
                 np.arcsin(np.nan_to_num(fit.params[name])),

@@ -26,7 +26,8 @@ class Recipe:
         return [self._add_factor(shared, table) for shared in merged.values()]
 
     def _add_factor(self, terms: Sequence[Term], table: Any) -> Grouped:
-        name, designs, names, blocks, values = ":".join(terms[0].grouping), [], [], [], []
+        name, designs, blocks, values = ":".join(terms[0].grouping), [], [], []
+        names: list[str] = []
         for term in terms:
             design, x = (
                 (None, np.ones((len(table), 1)))
@@ -40,7 +41,9 @@ class Recipe:
                     f"The terms for {name!r} have {found}. A term includes an intercept unless it "
                     "begins with 0, as in (1 | g) + (0 + x | g)."
                 )
-            designs, names, values = [*designs, design], [*names, *own], [*values, x.T]
+            designs.append(design)
+            names.extend(own)
+            values.append(x.T)
             blocks += [len(own)] if term.correlated else [1] * len(own)
         self.groups[name] = terms[0].grouping, designs
         codes, parts = encode_groups([table[f"|{x}"].array for x in terms[0].grouping])

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..inference.peaks import Peak, as_peak, check_propriety
-from ..inference.posterior import Posterior
-from ..inference.quadrature import integrate_near_modes
+from ..inference.quadrature import QuadraturePosterior, integrate_near_modes
 from ..inference.survey import MAX_MODES, Survey
 from ..models.model import Params
 from ..models.target import Problem, Target
@@ -85,9 +84,6 @@ class _Search(eqx.Module):
 
     def prepare(self) -> Any:
         return self
-
-    def prepare_rough(self) -> None:
-        return None
 
     @property
     def width(self) -> int:
@@ -170,9 +166,6 @@ class _Rough(eqx.Module):
     def local(self, x: Array) -> Array:
         return by_differences(self.prepare())(x)
 
-    def prepare_rough(self) -> None:
-        return None
-
     @property
     def width(self) -> int:
         return self.target.width
@@ -195,7 +188,7 @@ def _log_likelihood(hidden: Hidden, given: Params, params: Params) -> Array:
     return each(hidden, given_or_drawn(hidden, given, params))
 
 
-def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> Posterior:
+def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> QuadraturePosterior:
     """By quadrature, on grids that widen until they hold the mass."""
     problem = Problem(
         WithPriors(lambda params: _log_likelihood(hidden, given, params), priors), None

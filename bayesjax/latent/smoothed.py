@@ -294,9 +294,7 @@ class Smoothed(Result):
 
 
 @jax.jit
-def _ahead(
-    clock: Clock, scales: Scales, last: Array, cov: Array, ahead: Array
-) -> tuple[Array, Array]:
+def _ahead(clock: Clock, scales: Scales, last: Array, cov: Array, ahead: Array) -> list[Array]:
     """The moments (times, nodes) of the series."""
     h, rho, q = ahead[:, None] / clock.unit, scales.rho[None], scales.step[None] ** 2
     if clock.order == 2:

@@ -128,7 +128,8 @@ class Structure(eqx.Module):
 
     def basis(self) -> Array:
         """Orthonormal columns that span the first factor's in each group, padded with zeros."""
-        codes, count, found = self.codes[0], self.pattern.sizes[0][1], []
+        codes, count = self.codes[0], self.pattern.sizes[0][1]
+        found: list[Array] = []
         for column in self.values[0]:
             floor = squares = segment_sum(column**2, codes, count)
             if found:

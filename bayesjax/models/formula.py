@@ -218,7 +218,7 @@ def named_columns(frame: Any, **given: Any) -> dict[str, Any]:
 def new_arguments(frame: Any, fitted: Mapping[str, Any]) -> dict[str, Any]:
     """Those arguments of a fit that carry over to a new frame. An offset has to."""
     known, offset = list(getattr(frame, "columns", frame)), fitted.get("offset")
-    if np.ndim(offset):
+    if offset is not None and np.ndim(offset):
         raise ValueError("To predict, give the offset as a column's name or offset().")
     kept = {
         k: x for k, x in fitted.items() if (x in known if isinstance(x, str) else not np.ndim(x))

@@ -47,8 +47,8 @@ def segment_sum(values: Array, index: Array, size: int) -> Array:
     if namespace(values, index) is np:
         totals = [np.bincount(index, row, size).astype(float, copy=False) for row in rows]
         return (totals[0] if len(rows) == 1 else np.array(totals)).reshape(*lead, size)
-    totals = jnp.zeros((size, len(rows))).at[index].add(rows.T, mode="promise_in_bounds")
-    return totals.T.reshape(*lead, size)
+    added = jnp.zeros((size, len(rows))).at[index].add(rows.T, mode="promise_in_bounds")
+    return added.T.reshape(*lead, size)
 
 
 def take(values: Array, index: Array) -> Array:

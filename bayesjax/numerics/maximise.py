@@ -25,7 +25,7 @@ def _solve(problem: Any, start: Array, dense: bool) -> Optimum:
         if not dense:
             return optimum
         start = optimum.point
-    if (rough := problem.prepare_rough()) is None:
+    if (rough := getattr(problem, "prepare_rough", lambda: None)()) is None:
         return newton(objective, start, problem.width, local=getattr(problem, "local", None))
     first = newton(rough, start, problem.width, 25)
     gradient = jax.grad(objective)(first.point)
@@ -89,9 +89,9 @@ def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
     """A local maximum of `problem.prepare()`, by Newton's method or, in many dimensions, L-BFGS.
 
     `problem` is a pytree with that method and a `width`, the size of its largest working array.
-    Its `prepare_rough()` is None, or the same function with a cheaper, approximate Hessian, which
-    is tried first. With `dense`, the result has the exact Hessian's factor in any dimension.
-    It may have a `local`, for `newton`. `start` may have a row for each of several searches;
+    It may have a `local`, for `newton`; and a `prepare_rough()`, the same function with a cheaper
+    Hessian, which is tried first. With `dense`, the result has the exact Hessian's factor in any
+    dimension. `start` may have a row for each of several searches;
     final rows of NaN are passed over.
     """
     return _maximise(problem, start, dense)

@@ -325,7 +325,12 @@ def trace(function: Callable[[Array], Any], size: int, rules: bool = True) -> Pr
     tracing them, for a program that will not be differentiated.
     """
     point = jax.ShapeDtypeStruct((size,), jnp.float64)
-    closed, shapes = jax.make_jaxpr(lambda x: function(x), return_shape=True)(point)
+
+    def lifted(x: Array) -> Any:
+        """A result that is a constant number passes through an operation, to be lifted too."""
+        return jax.tree.map(lambda y: y if is_traced(y) or np.ndim(y) else jnp.copy(y), function(x))
+
+    closed, shapes = jax.make_jaxpr(lifted, return_shape=True)(point)
     literals = [
         var.val
         for eqn in _split(closed)[0].eqns

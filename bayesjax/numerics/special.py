@@ -114,7 +114,7 @@ def _sigmoid(x: Array) -> Array:
 @functools.cache
 def _short_atanh() -> list[float]:
     """The series of `atanh_excess` for s up to ⅓, in 10 terms for 15, by Chebyshev's economy."""
-    series = np.polynomial.Polynomial([1 / (2 * k + 3) for k in range(18)])
+    series: Any = np.polynomial.Polynomial([1 / (2 * k + 3) for k in range(18)])
     short = series.convert(domain=[0, 1 / 9], kind=np.polynomial.Chebyshev).truncate(10)
     return short.convert(kind=np.polynomial.Polynomial).coef.tolist()
 

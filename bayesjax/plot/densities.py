@@ -11,7 +11,7 @@ from .canvas import Axes, axes, finish, plain
 _POINTS, _MOST_COUNTS = 400, 200
 
 
-def _single(law: Any) -> Distribution:
+def _single(law: Any) -> Any:
     law = getattr(law, "posterior", law)
     if not isinstance(law, Distribution) or law.draw_shape:
         raise TypeError(
@@ -29,7 +29,7 @@ def _grid(*laws: Distribution) -> np.ndarray:
             raise ValueError(f"{law!r} has no finite quantiles to draw between.")
         # A heavy tail would flatten the rest.
         ends = np.clip(far, near[0] - np.ptp(near) / 2, near[1] + np.ptp(near) / 2)
-        parts += [np.linspace(*ends, _POINTS)]
+        parts += [np.linspace(ends[0], ends[1], _POINTS)]
         parts += [] if law.is_discrete else [np.asarray(law.quantile(np.linspace(0.02, 0.98, 97)))]
     x = np.concatenate(parts)
     if laws[0].is_discrete:
@@ -98,7 +98,7 @@ def _together(laws: dict[str, Any], name: str, ax: Axes) -> Axes:
     return _finish(ax, next(iter(laws.values())), x, curves, name)
 
 
-def update(prior: Distribution, posterior: Any, *, name: str = "", ax: Axes = None) -> Axes:
+def update(prior: Any, posterior: Any, *, name: str = "", ax: Axes = None) -> Axes:
     """The prior, the posterior, and their ratio: the likelihood, scaled to an area of 1."""
     prior, posterior, ax = _single(prior), _single(posterior), axes(ax)
     centre, spread = float(posterior.median()), float(posterior.interval().width)

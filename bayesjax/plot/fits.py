@@ -31,7 +31,8 @@ def series(
     times = np.arange(count) if times is None else np.asarray(times)
     if times.shape != (count,) or (y is not None and np.shape(y) != (count,)):
         raise ValueError(f"y and times must have the {count} values of one smoothed series.")
-    ax, parts = axes(ax), [(times, fit.latent, "C0", "smoothed")]
+    ax = axes(ax)
+    parts: list[Any] = [(times, fit.latent, "C0", "smoothed")]
     if y is not None:
         ax.plot(times, as_float(y, "y"), ".", color="0.45", markersize=4, label="observed")
     if steps:

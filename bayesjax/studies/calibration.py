@@ -139,7 +139,8 @@ def calibration(
         level: The chance that a right route fails.
     """
     key, draws = as_key(key), as_size(draws, "draws", 3)
-    level, size, labels = float(checked(level, "level", MASS)), 0, []
+    level, size = float(checked(level, "level", MASS)), 0
+    labels: list[str] = []
     if isinstance(model, Model):
         case = Modelled(model, data, None)
         size = len(case.kept)

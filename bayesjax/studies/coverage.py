@@ -131,9 +131,18 @@ def coverage(
         truths = np.ravel(checked(truth, "truth", family.family.parameter))
         done = _conjugate(key, family, truths, sizes, judge, replicates)
     means, errors = done.mean, {kind: dict(done.mcse[kind]) for kind in _KINDS}
-    found = (means[kind] for kind in _KINDS)
     return Coverage(
-        done.ok, truths, sizes, mass, *found, errors, done.failures, means["no_wald"], labels
+        done.ok,
+        truths,
+        sizes,
+        mass,
+        means["coverage"],
+        means["width"],
+        means["risk"],
+        errors,
+        done.failures,
+        means["no_wald"],
+        labels,
     )._warn()
 
 

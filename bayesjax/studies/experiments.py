@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import conjugate
-from ..distributions.base import Distribution
 from ..inference.importance import importance
 from ..inference.infer import infer
 from ..inference.laplace import laplace
@@ -98,7 +97,7 @@ class Conjugate:
             )
         if (
             prior is None
-            or getattr(prior, "batch_shape", ())
+            or len(getattr(prior, "batch_shape", ())) > 0
             or (sd is None) == (update is conjugate.normal)
         ):
             raise TypeError("A conjugate family needs one prior=, and only the normal an sd=.")
@@ -108,7 +107,7 @@ class Conjugate:
         )
         self.update = functools.partial(update, prior, **({} if sd is None else {"sd": sd}))
 
-    def posterior(self, statistic: Array, n: Array) -> Distribution:
+    def posterior(self, statistic: Array, n: Array) -> Any:
         return self.update(**{self.family.statistic: statistic, self.family.size: n}).posterior
 
     def error(self, at: Array, n: Array) -> Array:
@@ -184,10 +183,8 @@ class Modelled:
                 () if self.rows is None else (self.rows,)
             )
             data["y"] = law._broadcast(shape).sample(jax.random.fold_in(key, 1))
-        if (*np.shape(data.get("y")), 0)[0] < (self.rows or 0):
-            raise ValueError(
-                f"y has shape {np.shape(data.get('y'))}, but sizes need {self.rows} rows."
-            )
+        if (*(shape := np.shape(data.get("y", 0))), 0)[0] < (self.rows or 0):
+            raise ValueError(f"y has shape {shape}, but sizes need {self.rows} rows.")
         return data
 
     def first(self, n: Array, data: dict[str, Array]) -> Model:
@@ -237,7 +234,7 @@ def escalating_study(
     key: Array, analysis: Callable[..., Any], route: Any, size: int, replicates: int, **options: Any
 ) -> Study:
     """A study of `analysis(route, key, ...)`, which escalates as a plain call of the route does."""
-    cheap = {mcmc: functools.partial(mcmc, method="hmc")}
+    cheap: dict[Any, Any] = {mcmc: functools.partial(mcmc, method="hmc")}
     cheap |= {infer: _weighted_if_even} if size > 2 else {}
     first = cheap.get(route) if size <= 100 else None
     if route in (laplace, quadrature):

@@ -62,6 +62,8 @@ class _Programs:
     def _trace(self, setting: int | None) -> Program:
         def replicate(row: Array) -> tuple[Any, Array]:
             index, shape = row.astype(jnp.uint32), tuple(map(len, self.over.values()))
+            places: Any
+            columns: Any
             if setting is None:
                 places = jnp.unravel_index(index[0], shape)
                 columns = [jnp.asarray(np.array(x)) for x in self.over.values()]
@@ -100,8 +102,9 @@ def _grid(over: Any) -> dict[str, list[Any]]:
     if not isinstance(over, Mapping | None):
         raise TypeError("over must be a dict of lists, such as {'n': [10, 100]}.")
     grid = {}
+    values: Any
     for name, values in (over or {}).items():
-        if isinstance(values, str) or not np.iterable(values) or not len(values):
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise TypeError(f"over[{name!r}] must be a list of settings, but is {values!r}.")
         is_column = hasattr(values, "__array__") and np.ndim(values) == 1
         grid[name] = np.asarray(values).tolist() if is_column else list(values)
@@ -147,7 +150,7 @@ class _Runner:
             better = self._run(spare, self._block(spare), setting, numbers[again])
             for old, new in zip(*map(jax.tree.leaves, (found, better)), strict=True):
                 old[again] = new
-        return setting, *found
+        return setting, found[0], found[1]
 
     def chunks(self, starts: Array, stop: int) -> Iterator[tuple[int, Any, Array]]:
         """For each setting from its start: that setting, some values, and which failed."""

@@ -115,7 +115,7 @@ class Study(Tabled):
 
     tally: Tally
     over: dict[str, list[Any]]
-    key_words: np.ndarray
+    key_words: Array
     replicates: int = eqx.field(static=True)
 
     @property
