@@ -83,7 +83,7 @@ def test_bad_data_are_named(name):
     ]
     if name != "smooth":
         cases += [
-            (0 * X + 3, Y, "collinear|identified"),
+            (0 * X + 3, Y, "collinear|identified|combination"),
             (X, spoil(np.nan), "missing"),
             (X, spoil(pd.NA), "missing"),
         ]

@@ -11,7 +11,7 @@ from ..distributions.draws import unchecked_draws
 from ..distributions.mixture import Mixture
 from ..distributions.predictive import Predictive
 from ..distributions.univariate import Univariate
-from ..inference.posterior import Posterior, refuse_too_many
+from ..inference.posterior import Posterior, bind, refuse_too_many
 from ..models.binding import Binding, flatten
 from ..models.model import Params, require_likelihood
 from ..models.proposals import keys_from, random_words
@@ -73,7 +73,7 @@ def predict(
     """
     if kind not in ("observation", "mean", "plug-in"):
         raise ValueError(f"kind must be 'observation', 'mean' or 'plug-in', but is {kind!r}.")
-    key, binding = as_key(key), post._bind(model, data, "predict", same_observations=False)
+    key, binding = as_key(key), bind(post, model, data, "predict", same_observations=False)
     values, weights = post._thinned(draws)
     program = binding.trace(
         lambda x: _law(binding, x).mean() if kind == "mean" else _law(binding, x)
@@ -105,7 +105,7 @@ def simulate(
     """
     (key, observation_key), draws = jax.random.split(as_key(key)), as_size(draws, "draws")
     if post is not None:
-        binding = post._bind(model, data, "simulate", same_observations=False)
+        binding = bind(post, model, data, "simulate", same_observations=False)
         refuse_too_many(draws, binding.layout.size, "simulate")
         values = post._sample(key, draws)
     else:

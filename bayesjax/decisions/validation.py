@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..inference.pareto import MAX_SHAPE, smooth
-from ..inference.posterior import Posterior, refuse_too_many
+from ..inference.posterior import Posterior, bind, refuse_too_many
 from ..inference.result import Result
 from ..models.densities import log_likelihoods
 from ..numerics.devices import in_blocks
@@ -73,7 +73,7 @@ def loo(model: Any, post: Posterior, data: Any, *, draws: int | None = None) -> 
     Args:
         draws: Use only so many of the draws, to save time and memory.
     """
-    program = log_likelihoods(post._bind(model, data, "loo", same_observations=True))
+    program = log_likelihoods(bind(post, model, data, "loo", same_observations=True))
     shape, (values, weights) = program.code.shapes.shape, post._thinned(draws)
     refuse_too_many(len(values), int(np.prod(shape)), "loo")
     fits = map_rows(program, values).reshape(len(values), -1).T

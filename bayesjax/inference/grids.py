@@ -157,7 +157,7 @@ def integrate(
             known is not None
             and is_wide
             and not is_cheap
-            and abs(found.log_total - known) < 10 * tolerance
+            and abs(found.log_total - known) < (1 if frugal else 10) * tolerance
         ):
             return _finish(found, abs(found.log_total - known), used)
         is_spent = used > 3 * MAX_POINTS or excess > 1 or (wanted == _MAX_AXIS).any()

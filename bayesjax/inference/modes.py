@@ -110,7 +110,10 @@ class Mode(Result):
         if is_traced(self) or np.ndim(self.ok):
             return f"Mode({self._status()})"
         with np.printoptions(threshold=12, precision=6):
-            parts = [f"{k}={v}" for k, v in self.layout.split(np.asarray(self.values)).items()]
+            parts = [
+                f"{k}={np.array2string(v)}"
+                for k, v in self.layout.split(np.asarray(self.values)).items()
+            ]
         edge = ", on the boundary" * bool(self.on_boundary)
         return f"Mode({', '.join(parts)}; {self._status()}{edge})"
 

@@ -114,7 +114,7 @@ class Posterior(Result):
         columns = {"mean": mean, "sd": sd, **ends, **dict(zip(self._extras, extras, strict=True))}
         title = f"{self._describe()}: {self._status()}"
         return Summary(
-            title, self.layout.labels(), columns, [*filter(None, [self.reason]), *self.problems]
+            title, self._labels(), columns, [*filter(None, [self.reason]), *self.problems]
         )
 
     def to_arviz(self, model: Any = None, data: Any = None) -> Any:
@@ -131,7 +131,7 @@ class Posterior(Result):
         chains = np.asarray(self._equally_weighted())
         groups = {"posterior": self.layout.split(chains), **self._groups()}
         if model is not None:
-            binding = self._bind(model, data, "to_arviz", same_observations=True)
+            binding = bind(self, model, data, "to_arviz", same_observations=True)
             rows, fits = chains.reshape(-1, chains.shape[-1]), log_likelihoods(binding)
             refuse_too_many(len(rows), fits.code.shapes.size, "to_arviz")
             found = {"y": map_rows(fits, rows)}, map_rows(log_priors(binding), rows)
@@ -168,17 +168,8 @@ class Posterior(Result):
                 "one from a batch with jax.tree.map(lambda x: x[i], post)."
             )
 
-    def _bind(self, model: Any, data: Any, function: str, same_observations: bool) -> Binding:
-        """The model and data, checked to be those of this posterior."""
-        binding = Binding(require_likelihood(model, function), data)
-        if binding.layout != self.layout:
-            theirs, ours = (dict(zip(*x, strict=True)) for x in (binding.layout, self.layout))
-            raise ValueError(f"The model has the parameters {theirs}, but the posterior {ours}.")
-        if same_observations and not is_traced(binding.data.observations, self.fingerprint):
-            given = fingerprint(binding.data.observations)
-            if not is_traced(given) and np.any(given != np.asarray(self.fingerprint)):
-                raise ValueError(f"{function} needs the observations that the fit was made to.")
-        return binding
+    def _labels(self) -> list[str]:
+        return self.layout.labels()
 
     def _pooled(self) -> Array:
         """The draws of all chains: (draws, entries)."""
@@ -248,6 +239,23 @@ class Posterior(Result):
         rows = (_table(self._marginal(name), levels) for name in self.names)
         table = np.concatenate([np.zeros((5, 0)), *rows], 1)
         return table[0], table[1], table[2:], ()
+
+
+def bind(post: Any, model: Any, data: Any, function: str, same_observations: bool) -> Binding:
+    """The model and data, checked to be those of this posterior."""
+    binding = Binding(require_likelihood(model, function), data)
+    if not isinstance(post, Posterior):
+        raise TypeError(
+            f"{function} needs a posterior, as from bj.infer, not a {type(post).__name__}."
+        )
+    if binding.layout != post.layout:
+        theirs, ours = (dict(zip(*x, strict=True)) for x in (binding.layout, post.layout))
+        raise ValueError(f"The model has the parameters {theirs}, but the posterior {ours}.")
+    if same_observations and not is_traced(binding.data.observations, post.fingerprint):
+        given = fingerprint(binding.data.observations)
+        if not is_traced(given) and np.any(given != np.asarray(post.fingerprint)):
+            raise ValueError(f"{function} needs the observations that the fit was made to.")
+    return binding
 
 
 def refuse_too_many(draws: int, size: int, function: str) -> None:

@@ -35,13 +35,13 @@ class Table:
         return str(value) if isinstance(value, str | np.integer) else f"{value:.{digits}g}"
 
     def _rows(self) -> list[list[str]]:
-        count, half = len(self.labels), _MAX_ROWS // 2
+        count, half = len(self.labels), _MAX_ROWS // 2 - 5
         shown = range(count) if count <= _MAX_ROWS else [*range(half), *range(count - half, count)]
         rows = [
             [str(self.labels[i]), *(self._cell(name, i) for name in self.columns)] for i in shown
         ]
         if count > _MAX_ROWS:
-            rows.insert(half, [f"({count - _MAX_ROWS} more)", *["..."] * len(self.columns)])
+            rows.insert(half, [f"({count - 2 * half} more)", *["..."] * len(self.columns)])
         return [["", *self.columns], *rows]
 
     def __repr__(self) -> str:

@@ -216,4 +216,6 @@ def full_bayes(
     layout = joint_layout(design, inner.names, effects)
     values = _joint_draws(draw_key, design, y, counts, inner, layout)
     flat = design.names if counts is None else ()
-    return ExtendedPosterior.of(inner, layout, values, flat, fingerprint(y), accurate)._warn()
+    return ExtendedPosterior.of(
+        inner, layout, values, flat, fingerprint(y), accurate, design.factors * effects
+    )._warn()

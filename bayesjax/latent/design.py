@@ -11,6 +11,7 @@ from ..numerics.inputs import Array
 from .factors import Factor, Grouped, NewRows
 from .gaussian import Reduction, Serial
 from .structure import Structure, arrange, build
+from .times import common_step
 from .variances import Blocks
 
 
@@ -47,14 +48,10 @@ def order_in_time(codes: Array, times: Array) -> Serial:
     if not steps.all():
         i = steps.argmin()
         raise ValueError(f"Rows {earlier[i]} and {later[i]} have the same group and the same time.")
-    signed = bool((steps == np.round(steps)).all() and (steps == 1).any() and np.median(steps) < 10)
-    previous, gaps, unit = (
-        np.arange(len(codes)),
-        np.zeros(len(codes)),
-        1.0 if signed else np.median(steps),
-    )
-    previous[later], gaps[later] = earlier, steps / unit
-    return Serial(previous, gaps, np.float64(unit), signed)
+    previous, gaps, step = np.arange(len(codes)), np.zeros(len(codes)), common_step(steps)
+    previous[later], unit = earlier, step or np.median(steps)
+    gaps[later] = np.round(steps / unit) if step else steps / unit
+    return Serial(previous, gaps, np.float64(unit), step is not None)
 
 
 class MixedDesign(eqx.Module):

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import numpy as np
+import equinox as eqx
 
 from ..distributions.base import Distribution
 from ..inference.posterior import Posterior
 from ..inference.weighted import WeightedPosterior
 from ..models.binding import Layout
 from ..numerics.inputs import Array, on_host
+from .factors import Factor
 
 
 class ExtendedPosterior(WeightedPosterior):
@@ -16,6 +17,7 @@ class ExtendedPosterior(WeightedPosterior):
 
     inner: Posterior
     accurate: Array  # whether the likelihood behind `inner` passed its own check
+    factors: tuple[Factor, ...] = eqx.field(static=True)
 
     @classmethod
     def of(
@@ -25,7 +27,8 @@ class ExtendedPosterior(WeightedPosterior):
         values: Array,
         flat: tuple[str, ...],
         mark: Array,
-        accurate: Array = np.True_,
+        accurate: Array,
+        factors: tuple[Factor, ...],
     ) -> "ExtendedPosterior":
         """`flat` names what was integrated out under an improper prior."""
         improper = (*flat, *inner.improper)
@@ -44,7 +47,18 @@ class ExtendedPosterior(WeightedPosterior):
             weights=inner._thinned(None)[1],
             inner=inner,
             accurate=accurate,
+            factors=factors,
         )
+
+    def _labels(self) -> list[str]:
+        """The effects, which come last, by their groups and terms."""
+        named = [
+            f"{x.name}[{label}, {term}]"
+            for x in self.factors
+            for label in x.levels.labels()
+            for term in x.terms
+        ]
+        return [*self.layout.labels()[: self.layout.size - len(named)], *named]
 
     def _chains(self) -> Array:
         return on_host(self.values).reshape(*self.inner._chains().shape[:2], self.layout.size)

@@ -183,6 +183,11 @@ class MixedFit(Result):
     def log_likelihood(self) -> Array:
         return -self.criterion / 2
 
+    @property
+    def aic(self) -> Array:
+        """By REML, it compares only fits that have the same fixed effects."""
+        return self.criterion + 2 * len(self.params)
+
     def _by_name(self, items: Any) -> dict[str, Any]:
         return {factor.name: x for factor, x in zip(self.about.factors, items, strict=True)}
 

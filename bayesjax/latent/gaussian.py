@@ -14,6 +14,7 @@ from ..numerics.special import LOG_2PI
 from .elimination import Roots, System
 from .expansion import Expansion, expand
 from .structure import Structure
+from .times import over
 from .variances import Blocks, from_moments, on_diagonal, spread_starts, to_roots
 
 # Below this size of the working arrays, further searches cost milliseconds.
@@ -80,10 +81,10 @@ class Serial(eqx.Module):
 
     def per_unit(self, phi: Array) -> Array:
         """The correlation one unit of the user's time apart."""
-        return phi if self.signed else phi ** (1 / self.unit)
+        return over(phi, 1 / self.unit)
 
     def from_unit(self, phi: Array) -> Array:
-        return phi if self.signed else phi**self.unit
+        return over(phi, self.unit)
 
     def whiten(self, phi: Array, z: Structure, columns: Array) -> tuple[Structure, Array, Array]:
         """The design and columns with independent residuals, and their log determinant."""

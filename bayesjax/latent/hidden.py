@@ -47,9 +47,10 @@ class Clock(eqx.Module):
 
     def stretch(self, rho: Array) -> Array:
         """`Scales.step` over the user's sd, which is per unit of their own time."""
-        if self.order or self.signed:
-            return self.unit ** (max(self.order, 1) - 0.5)
-        return jnp.sqrt(jnp.expm1(2 * jnp.log(rho)) / jnp.expm1(2 * jnp.log(rho) / self.unit))
+        if self.order:
+            return self.unit ** (self.order - 0.5)
+        fade = jnp.log(jnp.maximum(rho**2, 1e-300))
+        return jnp.sqrt(jnp.expm1(fade) / jnp.expm1(fade / self.unit))
 
 
 class Conditioned(NamedTuple):

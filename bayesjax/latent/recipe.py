@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..models.formula import Design, argument_column, named_columns, new_arguments, read_columns
+from ..models.formula import (
+    Design,
+    argument_column,
+    as_rows,
+    named_columns,
+    new_arguments,
+    read_columns,
+)
 from ..numerics.inputs import COUNT, FINITE, POSITIVE, checked
 from .factors import Factor, Grouped, Levels, NewRows, as_labels, encode_groups, label_columns
 from .syntax import Term
@@ -63,6 +70,7 @@ class Recipe:
         """New rows. Without their columns of trials and weights, each has 1."""
         if self.fixed is None:
             return _recode(read_arrays(*frame), factors)
+        frame = as_rows(frame)
         known = {str(name) for name in getattr(frame, "columns", frame)}
         names = {x for grouping, _ in self.groups.values() for x in grouping if x in known}
         texts = [

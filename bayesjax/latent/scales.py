@@ -20,6 +20,7 @@ from ..numerics.maximise import maximise
 from ..numerics.newton import Status, by_differences
 from .hidden import Hidden, Scales
 from .marginal import WithPriors
+from .times import over
 
 _RUNGS, _STARTS = 21, 3
 _RHOS = np.array([-0.8, -0.3, 0.3, 0.75, 0.95, 0.995])
@@ -34,7 +35,7 @@ def one_by_one(function: Any, length: int) -> Any:
 
 def from_user(hidden: Hidden, a: Array, sd: Array, noise: Array) -> Scales:
     clock = hidden.clock
-    rho = jnp.ones(()) if clock.order else a if clock.signed else a**clock.unit
+    rho = jnp.ones(()) if clock.order else over(a, clock.unit)
     return Scales(rho, sd * clock.stretch(rho), noise)
 
 
@@ -202,15 +203,11 @@ def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> Quadratu
     peak = peak if is_traced(peak) else jax.device_get(peak)
     peak = peak._replace(search=check_propriety(fixed, peak, traced, smooth=False))
     found = Survey(peak, namespace(peak).tile(peak.top, (MAX_MODES, 1)), np.eye(MAX_MODES)[0])
+    options: Any = {"draws": 2048 * len(priors), "nodes": 32 if len(priors) < 3 else 20}
     with np.errstate(all="ignore"):
-        post = integrate_near_modes(
-            target,
-            found,
-            np.uint64(0),
-            draws=2048 * len(priors),
-            frugal=True,
-            nodes=32 if len(priors) < 3 else 20,
-        )
+        post = integrate_near_modes(target, found, np.uint64(0), frugal=True, **options)
+        if not traced and not post.ok:
+            post = integrate_near_modes(target, found, np.uint64(0), **options)
     return (
         dataclasses.replace(post, proper=False, improper=(*post.improper, "latent"))
         if hidden.flat

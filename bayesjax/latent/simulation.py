@@ -91,7 +91,8 @@ class Bootstrap(Result):
             kept = xp.where(known, values, xp.nanmean(values, 0, keepdims=True))
             return method(unchecked_draws(kept, weights))
 
-        return jax.tree.map(one, self.values)
+        found = jax.tree.map(one, self.values)
+        return dict(found) if isinstance(found, dict) else found
 
     def interval(self, mass: float = 0.95) -> Region:
         """Percentile intervals, in the structure of the statistic."""

@@ -34,6 +34,7 @@ from ..numerics.newton import Status
 from .hidden import Clock, Path, Scales
 from .prediction import through_link
 from .series import Series
+from .times import as_dates, as_times
 
 MAX_SKEW = 0.5
 
@@ -176,8 +177,29 @@ class Smoothed(Result):
     diagnostics: SmoothingDiagnostics
     scales: Scales  # at each node
     clock: Clock  # without its gaps
-    end: Array  # the last time
+    times: Array  # as numbers, or None for 0, 1, 2, …
     family: Family = eqx.field(static=True)
+    dated: bool = eqx.field(static=True)
+
+    @property
+    def end(self) -> Array:
+        """The last time."""
+        return (
+            self.latent.draw_shape[-1] - 1.0 if self.times is None else on_host(self.times)[..., -1]
+        )
+
+    def to_pandas(self, mass: float = 0.95) -> Any:
+        """The series' mean, sd and interval, by time."""
+        import pandas
+
+        lower, upper = self.latent.interval(mass)
+        columns = {
+            "mean": self.latent.mean(),
+            "sd": self.latent.sd(),
+            "lower": lower,
+            "upper": upper,
+        }
+        return pandas.DataFrame(columns, as_dates(self.times) if self.dated else self.times)
 
     def sample(self, key: Array, n: int) -> Array:
         """`n` joint draws of the series."""
@@ -221,7 +243,7 @@ class Smoothed(Result):
             ahead = (
                 np.arange(1.0, as_size(steps, "steps") + 1)
                 if times is None
-                else checked(times, "times", FINITE).reshape(-1) - on_host(found.end)
+                else as_times(times)[0].reshape(-1) - on_host(found.end)
             )
             ahead = require(
                 ahead >= 0, ahead, "The distance of times from the last one must be 0 or more"
@@ -300,7 +322,8 @@ def _ahead(clock: Clock, scales: Scales, last: Array, cov: Array, ahead: Array) 
     if clock.order == 2:
         own, other, growth = 1.0, h, h * (h + 1) * (2 * h + 1) / 6
     else:
-        own, growth = clock.carry(rho, h)
+        own, growth = clock.carry(abs(rho), h)
+        own = own * jnp.where(rho < 0, jnp.cos(jnp.pi * h), 1.0)
         other = 1 - own
     var = (
         own**2 * cov[None, :, 0, 0]

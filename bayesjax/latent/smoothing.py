@@ -35,6 +35,7 @@ from .marginal import require_within
 from .scales import given_or_drawn, maximum, one_by_one, posterior
 from .series import Series, is_given
 from .smoothed import MAX_SKEW, Latent, Smoothed, SmoothingDiagnostics
+from .times import as_times, common_step, over
 
 MAX_POINTS = 10**8
 
@@ -51,11 +52,9 @@ def _each_point(value: ArrayLike, name: str, domain: Domain, y: Array) -> Array:
     return on_host(checked(array, name, domain))
 
 
-def _clock(times: ArrayLike, y: Array, order: int) -> tuple[Clock, Array]:
-    """The clock, and the last time."""
+def _clock(times: ArrayLike, y: Array, order: int) -> Clock:
     if times is None:
-        return Clock(np.float64(1), np.float64(1), order, True), np.float64(len(y) - 1)
-    times = on_host(checked(times, "times", FINITE))
+        return Clock(np.float64(1), np.float64(1), order, True)
     if times.shape != y.shape:
         raise ValueError(f"times must have y's shape {y.shape}, but has {times.shape}.")
     xp, gaps = namespace(times), times[1:] - times[:-1]
@@ -64,16 +63,16 @@ def _clock(times: ArrayLike, y: Array, order: int) -> tuple[Clock, Array]:
         raise ValueError(f"times must be sorted, but they fall to {where}.")
     gaps = require(gaps >= 0, gaps, "")
     gaps = require(gaps.sum() > 0, gaps, "times must not all be equal: each gap must not be 0")
-    least = xp.where(gaps > 0, gaps, np.inf).min()
-    signed = xp is np and bool(least == 1 and (gaps == np.round(gaps)).all() and gaps.mean() < 10)
-    unit = least if signed or order == 2 else gaps.mean()
-    return Clock(xp.concatenate([np.ones(1), gaps / unit]), unit, order, signed), times[-1]
+    step = common_step(gaps)
+    unit = step or (xp.where(gaps > 0, gaps, np.inf).min() if order == 2 else gaps.mean())
+    gaps = xp.concatenate([np.ones(1), np.round(gaps / unit) if step else gaps / unit])
+    return Clock(gaps, unit, order, step is not None)
 
 
 def _observe(
     y: ArrayLike, prior: Any, family: Family, noise_sd: Any, times: Any, trials: Any, offset: Any
-) -> tuple[Hidden, Any, Array]:
-    """The checked observations, the noise's scale as given, and the last time."""
+) -> tuple[Hidden, Any]:
+    """The checked observations, and the noise's scale as given."""
     y = on_host(as_numbers(y, "y"))
     if y.ndim != 1 or not 0 < len(y) <= MAX_POINTS or prior.size not in (None, len(y)):
         raise ValueError(
@@ -102,14 +101,14 @@ def _observe(
         counts, noise_sd = Observed(y, trials, family), 1.0
     elif is_given(noise_sd) and np.ndim(noise_sd):
         weights, noise_sd = _each_point(noise_sd, "noise_sd", POSITIVE, y) ** -2, 1.0
-    clock, end = _clock(times, y, order)
+    clock = _clock(times, y, order)
     has_level = not order and prior.loc is None
     centre = np.float64(0) if order or has_level else on_host(prior.loc)
     if (order or has_level) and counts is None:
         centre = jax.lax.stop_gradient(y[xp.argmax(y == y)]) if xp is jnp else y[np.argmax(y == y)]
     offset = np.float64(0) if offset is None else _each_point(offset, "offset", FINITE, y)
     noise_sd = checked(noise_sd, "noise_sd", NONNEGATIVE) if is_given(noise_sd) else noise_sd
-    return Hidden(clock, centre, y, weights, counts, offset, has_level), noise_sd, end
+    return Hidden(clock, centre, y, weights, counts, offset, has_level), noise_sd
 
 
 def _enough(hidden: Hidden, unknown: int) -> Array:
@@ -202,7 +201,8 @@ def smooth(
         y: One series, with NaN where an observation is missing.
         prior: `bj.RandomWalk(order)` or `bj.AR1()`.
         noise_sd: It may also be an array, with a known sd for each point.
-        times: Sorted numbers; by default 0, 1, 2, …. The prior's scales are per unit of them.
+        times: Sorted numbers, or dates, which count in days; by default 0, 1, 2, …. The prior's
+            scales are per unit of them.
         trials: For a binomial, a number or an array.
         offset: For counts, what is added to the series on the scale of the link.
 
@@ -215,12 +215,13 @@ def smooth(
     ):
         raise TypeError(f"prior must be one bj.RandomWalk(order) or bj.AR1(), but is {prior!r}.")
     kind, given_noise = Family.of(family, link), noise_sd
-    hidden, noise_sd, end = _observe(y, prior, kind, noise_sd, times, trials, offset)
+    times, dated = (None, False) if times is None else as_times(times)
+    hidden, noise_sd = _observe(y, prior, kind, noise_sd, times, trials, offset)
     clock, post = hidden.clock, None
     scales = {"a": getattr(prior, "a", 1.0), "sd": prior.sd, "noise_sd": noise_sd}
     if is_given(a := scales["a"]) and not clock.signed and not clock.order:
         scales["a"] = require(
-            on_host(a) > 0, a, "Unless times go by whole steps, a must be positive"
+            on_host(a) > 0, a, "Unless times go by equal steps, a must be positive"
         )
     unknown = [name for name, x in scales.items() if x is None]
     valid = _enough(hidden, len(unknown))
@@ -230,7 +231,7 @@ def smooth(
         )
         rho, weights = found.rho[0], np.ones(1)
         filled = {
-            "a": rho if clock.signed else rho ** (1 / clock.unit),
+            "a": over(rho, 1 / clock.unit),
             "sd": found.step[0] / on_host(clock.stretch(rho)),
             "noise_sd": found.noise[0],
         }
@@ -239,6 +240,7 @@ def smooth(
         (paths, found), weights, skew, post, filled = _integrate(hidden, scales)
         log_evidence, status = valid * post.log_evidence, np.int64(Status.CONVERGED)
     xp, fitted = namespace(log_evidence, filled), copy.copy(prior)
+    filled |= {"loc": weights @ on_host(paths.last)[:, 1]} if hidden.has_level else {}
     for name, value in [*filled.items(), ("size", len(hidden.y))]:
         object.__setattr__(fitted, name, value) if name != "noise_sd" else None
     noise = (
@@ -267,6 +269,7 @@ def smooth(
         checks,
         found,
         clock,
-        end,
+        times,
         kind,
+        dated,
     )._warn()

@@ -61,6 +61,14 @@ def _as_series(column: Any, name: str) -> Any:
     return series.astype("category")
 
 
+def as_rows(frame: Any) -> Any:
+    """New rows, in which a single value stands for a whole column."""
+    if not isinstance(frame, Mapping):
+        return frame
+    count = max((len(x) for x in frame.values() if np.ndim(x)), default=1)
+    return {name: x if np.ndim(x) else [x] * count for name, x in frame.items()}
+
+
 def read_columns(frame: Any, texts: Iterable[str], missing: str, extra: Any = None) -> Any:
     """The columns that some formulas name, and `extra` ones, as a pandas frame with no gaps."""
     import pandas

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.counts import Bernoulli, Binomial, Poisson
+from ..distributions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
 from ..distributions.multivariate import MultivariateNormal
-from ..distributions.positive import Exponential
+from ..distributions.positive import Exponential, LogNormal
 from ..distributions.real import Normal, normal_tails
 from ..distributions.supports import positive, real
 from ..numerics.inputs import COUNT, Array, checked, require
@@ -21,6 +21,7 @@ from .binding import Layout
 from .formula import (
     Design,
     argument_column,
+    as_rows,
     independent_root,
     named_columns,
     new_arguments,
@@ -48,6 +49,7 @@ LINKS: dict[str, dict[str, Callable[[Array], Array]]] = {
     "gaussian": {"identity": lambda eta: eta},
     "binomial": {"logit": lambda eta: eta, "probit": _from_probit, "cloglog": _from_cloglog},
     "poisson": {"log": jnp.exp},
+    "negative_binomial": {"log": jnp.exp},
 }
 
 
@@ -56,9 +58,9 @@ class Family(NamedTuple):
     link: str
 
     @classmethod
-    def of(cls, name: str, link: str | None) -> "Family":
-        if not isinstance(name, str) or name not in LINKS:
-            raise ValueError(f"family must be one of {list(LINKS)}, but is {name!r}.")
+    def of(cls, name: str, link: str | None, known: Any = tuple(LINKS)[:3]) -> "Family":
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(f"family must be one of {list(known)}, but is {name!r}.")
         if link not in (None, *LINKS[name]):
             raise ValueError(
                 f"The link of {name} must be one of {list(LINKS[name])}, not {link!r}."
@@ -69,6 +71,8 @@ class Family(NamedTuple):
         value = LINKS[self.name][self.link](eta)
         if self.name == "binomial":
             return Bernoulli(logits=value) if trials is None else Binomial(trials, logits=value)
+        if self.name == "negative_binomial":
+            return NegativeBinomial(sigma, mean=value)
         return Normal(value, sigma) if self.name == "gaussian" else Poisson(value)
 
     def observations(self, text: str, table: Any) -> tuple[Array, Array]:
@@ -101,7 +105,8 @@ class _Recipe:
         self, design: Design, family: Family, left: str, arguments: dict[str, Any]
     ) -> None:
         self.design, self.family, self.left, self.arguments = design, family, left, arguments
-        self.sigma = "sigma" + "_" * ("sigma" in design.names)
+        name = "sigma" if family.name == "gaussian" else "shape"
+        self.sigma = name + "_" * (name in design.names)
 
     def law(self, params: Params, data: Mapping[str, Array]) -> Distribution:
         names = self.design.names
@@ -114,7 +119,7 @@ class _Recipe:
 
     def encode(self, frame: Any) -> dict[str, Array]:
         """New rows. Without their column of trials, each is one trial."""
-        given = new_arguments(frame, self.arguments)
+        given = new_arguments(frame := as_rows(frame), self.arguments)
         table = read_columns(frame, [self.design.text], "error", named_columns(frame, **given))
         return _inputs(table, *self.design.apply(table), argument_column(table, "trials", None))
 
@@ -163,7 +168,7 @@ def default_prior(family: Family, data: dict[str, Array]) -> tuple[MultivariateN
     level, unit = -offset.mean(), 1.0
     if family.name == "gaussian":
         level, unit = np.mean(y - offset), np.std(y - offset) or np.abs(y).max() or 1.0
-    elif family.name == "poisson":
+    elif family.link == "log":
         level = np.log((y.sum() + 0.5) / len(y)) - np.log(np.mean(np.exp(offset)))
     # With the columns reversed, the inverse of the factor is lower triangular.
     both = np.linalg.qr(np.column_stack([x[:, ::-1], np.full(len(y), level)]), mode="r")
@@ -176,7 +181,11 @@ def default_prior(family: Family, data: dict[str, Array]) -> tuple[MultivariateN
 def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
     names = recipe.design.names
     supports = {COEFFICIENTS: real(len(names))}
-    supports |= {recipe.sigma: positive()} if recipe.family.name == "gaussian" else {}
+    supports |= (
+        {recipe.sigma: positive()}
+        if recipe.family.name in ("gaussian", "negative_binomial")
+        else {}
+    )
     if choice == "jeffreys":
         return Jeffreys(supports, blocks="each")
     if choice == "flat":
@@ -187,7 +196,8 @@ def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
             f"a dict of them by name, but is {choice!r}."
         )
     coefficients, unit = default_prior(recipe.family, data)
-    prior: dict[str, Any] = dict(zip(supports, [coefficients, Exponential(1 / unit)], strict=False))
+    spread = Exponential(1 / unit) if recipe.family.name == "gaussian" else LogNormal(1, 2)
+    prior: dict[str, Any] = dict(zip(supports, [coefficients, spread], strict=False))
     if isinstance(choice, Distribution):
         prior[COEFFICIENTS] = choice if choice.draw_shape else choice._broadcast((len(names),))
         if prior[COEFFICIENTS].draw_shape != (len(names),):
@@ -204,7 +214,7 @@ def _prior(choice: Any, recipe: _Recipe, data: dict[str, Array]) -> Any:
 def glm(
     formula: str,
     frame: Any,
-    family: Literal["gaussian", "binomial", "poisson"] = "gaussian",
+    family: Literal["gaussian", "binomial", "poisson", "negative_binomial"] = "gaussian",
     *,
     link: str | None = None,
     trials: Any = None,
@@ -229,7 +239,7 @@ def glm(
     >>> print(f"{bj.mle(model, data).params['x']:.6f}")
     2.302585
     """
-    kind, (left, right) = Family.of(family, link), split_formula(formula)
+    kind, (left, right) = Family.of(family, link, LINKS), split_formula(formula)
     if "|" in right:
         raise ValueError("glm has no group effects, such as (1 | g). Use bj.mixed_model.")
     arguments = {"trials": trials, "offset": offset}

@@ -371,6 +371,7 @@ def require_likelihood(model: Any, function: str) -> Model:
         raise TypeError(
             f"{function} needs a bj.Model, which has a likelihood apart from its prior, but got a "
             f"{type(model).__name__}."
+            + (" Call its own method instead." if hasattr(model, function) else "")
         )
     return model
 

@@ -328,7 +328,9 @@ def trace(function: Callable[[Array], Any], size: int, rules: bool = True) -> Pr
 
     def lifted(x: Array) -> Any:
         """A result that is a constant number passes through an operation, to be lifted too."""
-        return jax.tree.map(lambda y: y if is_traced(y) or np.ndim(y) else jnp.copy(y), function(x))
+        return jax.tree.map(
+            lambda y: y if is_traced(y) or np.ndim(y) else jnp.where(True, y, y), function(x)
+        )
 
     closed, shapes = jax.make_jaxpr(lifted, return_shape=True)(point)
     literals = [

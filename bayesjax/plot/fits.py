@@ -9,6 +9,7 @@ import numpy as np
 from ..decisions.sensitivity import Sensitivity
 from ..latent.fit import MixedFit
 from ..latent.smoothed import Smoothed
+from ..latent.times import as_dates
 from ..numerics.inputs import MASS, ArrayLike, as_float, checked
 from .canvas import Axes, axes, finish, plain, position
 
@@ -28,7 +29,8 @@ def series(
     For counts it is drawn as a rate or a chance, so give `y` per unit of exposure or per trial.
     """
     count = len(fit.latent.mean())
-    times = np.arange(count) if times is None else np.asarray(times)
+    own = np.arange(count) if fit.times is None else fit.times
+    times = np.asarray((as_dates(own) if fit.dated else own) if times is None else times)
     if times.shape != (count,) or (y is not None and np.shape(y) != (count,)):
         raise ValueError(f"y and times must have the {count} values of one smoothed series.")
     ax = axes(ax)
@@ -37,7 +39,8 @@ def series(
         ax.plot(times, as_float(y, "y"), ".", color="0.45", markersize=4, label="observed")
     if steps:
         # A fit without times of its own counts in steps, however its axis is labelled.
-        step = (times[-1] - times[0]) / max(count - 1, 1) if fit.end == count - 1 else 1
+        step = (times[-1] - times[0]) / max(count - 1, 1) if fit.times is None else 1
+        step = np.timedelta64(1, "D") if fit.dated else step
         ahead = times[-1] + step * np.arange(1, steps + 1)
         parts.append((ahead, fit.forecast(steps, kind="latent"), "C1", "forecast"))
     for x, law, colour, label in parts:
@@ -59,6 +62,10 @@ def effects(
     ax: Axes = None,
 ) -> Axes:
     """The groups' sorted effects, with intervals; by default the first factor's first term."""
+    if not isinstance(fit, MixedFit):
+        raise TypeError(
+            f"effects takes the result of a mixed model's fit(), not a {type(fit).__name__}."
+        )
     factor, found = list(fit.effects.items())[position(factor, fit.effects, "factor")]
     column, ax = position(term, found.terms, "term"), axes(ax)
     mean, sd = (np.asarray(x)[:, column] for x in (found.mean, found.sd))

@@ -41,7 +41,11 @@ def coverage(found: Coverage, parameter: str | None = None, *, ax: Axes = None) 
                 x[order], line[order], style, marker="o" * (len(x) < 25), color=colour, label=label
             )
     name = f"true {found.labels[entry] if found.labels else 'value'}"
-    return finish(ax, name if by_truth else "sample size", "coverage")
+    return finish(
+        ax,
+        name if by_truth else "sample size",
+        " of ".join(["coverage", *found.labels[entry : entry + 1]]),
+    )
 
 
 def calibration(found: Calibration, *, ax: Axes = None) -> Axes:

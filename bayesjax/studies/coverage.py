@@ -19,7 +19,7 @@ from ..models.binding import flatten
 from ..models.model import Model
 from ..numerics.inputs import MASS, Array, as_key, as_size, checked
 from ..numerics.linalg import cholesky, solve_lower
-from .experiments import Conjugate, Modelled, as_sizes, escalating_study
+from .experiments import UNIDENTIFIED, Conjugate, Modelled, as_sizes, escalating_study
 from .results import Study, Tabled, Tally, side_by_side
 
 _KINDS = "coverage", "width", "risk"
@@ -57,6 +57,7 @@ class Coverage(Tabled):
             for name, values in getattr(self, kind).items():
                 columns[f"{name} {kind}"] = values.ravel()
                 columns |= {f"{name} {kind} mcse": self.mcse[kind][name].ravel()} if errors else {}
+        columns["no_wald"] = self.no_wald[which, size]
         return columns | {"failures": self.failures[which, size]}
 
     def to_pandas(self) -> Any:
@@ -74,7 +75,7 @@ class Coverage(Tabled):
         return Table(title, labels, columns, self.problems, digits=3)
 
     def _problems(self) -> list[str]:
-        return [f"{self.failures.sum():,} fits failed their checks, and the means leave them out."]
+        return [f"{self.failures.sum():,} fits failed, and the means leave them out.", UNIDENTIFIED]
 
 
 def coverage(

@@ -28,6 +28,8 @@ from ..numerics.newton import Status
 from .replication import study
 from .results import Study
 
+UNIDENTIFIED = "If that is all of a size, check that so many rows identify every parameter."
+
 
 class _Family(NamedTuple):
     statistic: str
@@ -220,9 +222,12 @@ def _search(target: Any, start: Array) -> tuple[Array, Array, Array]:
     slope = jax.grad(height := target.prepare())(found.point)
     beyond = height(found.point + 1e-6 * (1 + abs(found.point)) * jnp.sign(slope))
     is_cliff = (found.status == Status.STALLED) & ~(beyond > -jnp.inf)
-    is_level = (found.status == Status.ESCAPING) | (found.status == Status.SINGULAR)
     values = target.evaluate(found.point).values
-    return values, is_cliff | is_level, is_cliff | (found.status == Status.CONVERGED)
+    return (
+        values,
+        is_cliff | (found.status == Status.ESCAPING),
+        is_cliff | (found.status == Status.CONVERGED),
+    )
 
 
 def _weighted_if_even(key: Array, model: Any, data: Any) -> Any:

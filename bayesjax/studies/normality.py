@@ -23,7 +23,7 @@ from ..numerics.program import trace
 from ..numerics.quadrature import log_integral
 from ..numerics.rows import map_rows
 from ..numerics.special import LOG_2PI
-from .experiments import Conjugate, Maximum, Modelled, as_sizes, finished, quietly
+from .experiments import UNIDENTIFIED, Conjugate, Maximum, Modelled, as_sizes, finished, quietly
 from .replication import study
 from .results import Tabled
 
@@ -71,7 +71,7 @@ class Normality(Tabled):
         failed = (
             f"{self.failures.sum()} distances could not be found, and the means leave them out."
         )
-        return found + [failed] * bool(self.failures.any())
+        return found + [failed, UNIDENTIFIED] * bool(self.failures.any())
 
 
 def _by_quadrature(log_density: Callable[[Array], Array], ends: Array) -> Array:

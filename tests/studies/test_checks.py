@@ -147,3 +147,11 @@ def test_the_mixed_model_is_calibrated():
         KEY, simulate, route=lambda key, y: model.posterior(key, y, prior=prior), replicates=64
     )
     assert found.ok and found.failures < 4
+
+
+def test_rows_that_identify_nothing_are_failures():
+    model, data = bj.glm("y ~ x", {"x": np.arange(12) // 6, "y": np.arange(12)}, "poisson")
+    options = {"truth": {"Intercept": 2, "x": 1}, "sizes": [6, 12], "replicates": 4}
+    with pytest.warns(bj.InferenceWarning, match="identify"):
+        found = bj.coverage(KEY, model, data, region="interval", route=bj.laplace, **options)
+    assert found.failures.tolist() == [[4, 0]]

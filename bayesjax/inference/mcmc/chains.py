@@ -183,7 +183,7 @@ class Host:
         if self.bar is None and self.progress and time.perf_counter() - self.began > 2:
             from tqdm import tqdm
 
-            self.bar = tqdm(total=self.total, initial=self.done, desc=self.label, leave=False)
+            self.bar = tqdm(total=self.total, desc=self.label, leave=False)
         if self.bar is not None:
             if self.bar.desc != self.label or self.done < self.bar.n:
                 self.bar.desc = self.label
