@@ -41,10 +41,13 @@ def evidences(fits: Mapping[str, Any], shared: Iterable[str]) -> tuple[Array, Ar
     shared = {shared} if isinstance(shared, str) else set(shared)
     for name, fit in fits.items():
         if not hasattr(fit, "log_evidence") or not hasattr(fit, "fingerprint"):
-            raise TypeError(f"{name!r} must be a posterior or an exact update, but is {fit!r}.")
+            raise TypeError(
+                f"{name!r} must be a posterior or an exact update, but is a {type(fit).__name__}."
+            )
         improper = set(getattr(fit, "improper", ()))
         if (fit.proper is False and not improper) or improper - shared:
-            raise ValueError(IMPROPER + " For a nuisance parameter of every model, see shared=.")
+            names = sorted(improper - shared) or "a parameter"
+            raise ValueError(f"{IMPROPER} If {names} is a nuisance of every model, see shared=.")
         if fit.proper is not None and shared - improper:
             raise ValueError(
                 f"{sorted(shared - improper)} must have an improper prior in {name!r}."

@@ -29,7 +29,7 @@ from ..numerics.inputs import (
     require_float64,
 )
 from ..numerics.loops import on_cpu, transforming
-from .host import Standard
+from .host import Counts, Standard
 from .region import Region, single
 from .supports import Support
 
@@ -192,8 +192,8 @@ class Distribution(eqx.Module):
             return elementwise(function, self._block, self, *args)
         return function(self, *args)
 
-    def _standard(self) -> Standard | None:
-        """The family as SciPy has it."""
+    def _standard(self) -> Standard | Counts | None:
+        """The family as `host` has it."""
         return None
 
     def _from_host(self, method: str, x: Array, **options: Any) -> Any:
@@ -202,7 +202,11 @@ class Distribution(eqx.Module):
         size = math.prod(np.broadcast_shapes(self.draw_shape, np.shape(x)))
         if not 0 < size < 2 * self._block or not np.isfinite(jax.tree.leaves(self)).all():
             return None
-        return self._standard().answer(method, np.asarray(x), **options)  # type: ignore[union-attr]
+        found = (host := self._standard()) and host.answer(method, np.asarray(x), **options)
+        if method != "_hpd" or found is None or (spare := getattr(self, "_pieces", 1) - 1) == 0:
+            return found
+        blanks = np.full((*found.level.shape, spare, 2), np.nan)
+        return Region(np.concatenate([found.pieces, blanks], -2), found.level)
 
     def _broadcast(self, batch: tuple[int, ...]) -> Self:
         """The same distribution with a larger batch shape."""

@@ -4,11 +4,13 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..numerics.inputs import COUNT, POSITIVE, Array, ArrayLike, broadcast, checked
+from ..numerics.inputs import COUNT, POSITIVE, Array, ArrayLike, broadcast, checked, on_host
 from ..numerics.special import log1mexp, log_binomial, log_poisson, safe_log
 from .counts import Binomial, Count
 from .gamma import InverseGamma
+from .host import Counts
 from .multivariate import Dirichlet, Multivariate
 from .pairs import log_order
 from .positive import Decreasing, Exponential
@@ -30,6 +32,15 @@ class BetaBinomial(Count):
     @property
     def support(self) -> Interval:
         return Interval(0.0, self.trials, shape=self.batch_shape)
+
+    def _standard(self) -> Counts | None:
+        def ratio(k: Array, n: Array, a: Array, b: Array) -> Array:
+            return (n - k) * (a + k) / (k + 1) / abs(b + (n - k - 1))
+
+        # With tiny shapes, a deep valley would pass for the end of the table.
+        return (
+            Counts(ratio, self.trials, self.a, self.b) if np.min(on_host(self.a)) > 1e-6 else None
+        )
 
     def _log_density(self, x: Array) -> Array:
         # Likelihood × prior / posterior at any one chance. Near the posterior mean, each of the

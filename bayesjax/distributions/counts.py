@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..numerics.incomplete import incomplete_beta, incomplete_gamma
 from ..numerics.inputs import (
@@ -25,6 +26,7 @@ from ..numerics.special import (
     times_log,
     with_logs,
 )
+from .host import Counts
 from .supports import Interval
 from .unit import log_gamma_draws
 from .univariate import Univariate
@@ -126,6 +128,11 @@ class Binomial(Trials):
     def support(self) -> Interval:
         return Interval(0.0, self.trials, shape=self.batch_shape)
 
+    def _standard(self) -> Counts:
+        if self._logits is None:
+            return Counts(lambda k, n, p: (n - k) * p / (k + 1) / (1 - p), self.trials, self._probs)
+        return Counts(lambda k, n, x: (n - k) * np.exp(x) / (k + 1), self.trials, self._logits)
+
     def _log_density(self, x: Array) -> Array:
         return log_binomial(x, self.trials - x, *self._chance())
 
@@ -155,6 +162,9 @@ class Poisson(Count):
 
     def __init__(self, rate: ArrayLike) -> None:
         self._set(rate=(rate, NONNEGATIVE))
+
+    def _standard(self) -> Counts:
+        return Counts(lambda k, rate: rate / (k + 1), self.rate)
 
     def _log_density(self, x: Array) -> Array:
         return log_poisson(x, self.rate, safe_log(self.rate))
@@ -206,6 +216,9 @@ class NegativeBinomial(Count):
     def _chance(self) -> tuple[Array, Array, Array, Array]:
         log_p = -jnp.log1p(self.odds)
         return self.p, self.odds * self.p, log_p, log_p + safe_log(self.odds)
+
+    def _standard(self) -> Counts:
+        return Counts(lambda k, r, odds: (r + k) * odds / (k + 1) / (1 + odds), self.r, self.odds)
 
     def _log_density(self, x: Array) -> Array:
         return log_binomial(self.r, x, *self._chance()) - jnp.log1p(x / self.r)

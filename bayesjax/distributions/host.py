@@ -1,10 +1,11 @@
-"""SciPy's answers for a few concrete distributions, which then need no compilation.
+"""Answers for a few concrete distributions from SciPy and NumPy, which need no compilation.
 
-They are used only for ordinary shapes and probabilities, where SciPy is as accurate as the compiled
+They are used only for ordinary shapes and probabilities, where they are as accurate as the compiled
 methods. Anything else gets None, and is compiled.
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,16 @@ from ..numerics.inputs import Array
 from .region import Region
 
 _LEAST_SHAPE, _MOST_SHAPE, _LEAST_TAIL = 0.2, 1e5, 1e-12
+
+
+def _tail(own: Array, other: Array, log: bool) -> Array:
+    found = np.where(own < 0.5, np.log(own), np.log1p(-other)) if log else own
+    return found if (np.minimum(own, other) > _LEAST_TAIL).all() else None
+
+
+def _region(lower: Array, upper: Array, level: Array) -> Region:
+    *ends, level = np.broadcast_arrays(lower, upper, level)
+    return Region(np.stack(ends, -1)[..., None, :], level)
 
 
 class Standard(abc.ABC):
@@ -39,10 +50,9 @@ class Standard(abc.ABC):
         return -(upper := self.inverse(outside / 2, True)), upper
 
     def _region(self, lower: Array, upper: Array, level: Array) -> Region:
-        *ends, level = np.broadcast_arrays(
+        return _region(
             self.loc + self.scale * lower, self.loc + self.scale * upper, level / self.scale
         )
-        return Region(np.stack(ends, -1)[..., None, :], level)
 
     @np.errstate(all="ignore")
     def answer(self, method: str, x: Array, upper: bool = False, log: bool = False) -> Any:
@@ -50,8 +60,7 @@ class Standard(abc.ABC):
             return None
         if method == "_tail":
             own, other = (self.tail((x - self.loc) / self.scale, way) for way in (upper, not upper))
-            found = np.where(own < 0.5, np.log(own), np.log1p(-other)) if log else own
-            return found if (np.minimum(own, other) > _LEAST_TAIL).all() else None
+            return _tail(own, other, log)
         if not (
             np.minimum(x, 1 - x) > (_LEAST_TAIL if method == "_lower_quantile" else 1e-4)
         ).all():
@@ -66,6 +75,54 @@ class Standard(abc.ABC):
             return None
         return self._region(
             *ends, np.exp(self.log_density(np.where(ends[1] < self.top, ends[1], ends[0])))
+        )
+
+
+class Counts:
+    """A family of counts as a table, from the ratios P(k + 1) / P(k) of some parameters."""
+
+    def __init__(self, ratio: Callable[..., Array], *parameters: Array) -> None:
+        self.ratio, self.parameters = ratio, [np.asarray(x)[..., None] for x in parameters]
+
+    def _table(self, size: int) -> Array:
+        """The probabilities of 0, 1, …, or None if too many counts have mass."""
+        for length in (x for x in (64, 512, 4096) if x * size <= 2**20):
+            ratios = np.fmax(self.ratio(np.arange(length - 1.0), *self.parameters), 0)
+            steps = np.log(np.where(np.minimum.accumulate(ratios, -1) > 0, ratios, 0))
+            logs = np.insert(np.cumsum(steps, -1), 0, 0, -1)
+            masses = np.exp(logs - logs.max(-1, keepdims=True))
+            if (masses[..., -1] < 1e-30).all():
+                return masses / masses.sum(-1, keepdims=True)
+        return None
+
+    @np.errstate(all="ignore")
+    def answer(self, method: str, x: Array, upper: bool = False, log: bool = False) -> Any:
+        if (masses := self._table(np.broadcast(x[..., None], *self.parameters).size)) is None:
+            return None
+        counts, x = np.arange(masses.shape[-1], dtype=float), x[..., None]
+        if method == "_tail":
+            own, other = ((masses * ((counts > x) == way)).sum(-1) for way in (upper, not upper))
+            return _tail(own, other, log)
+        if not (np.minimum(x, 1 - x) > 1e-6).all():
+            return None
+
+        def quantile(p: Array) -> Array:
+            return np.sum(np.cumsum(masses, -1) < p - 2e-13 * np.minimum(p, 0.1), -1).astype(float)
+
+        if method == "_lower_quantile":
+            return quantile(x)
+        if method == "_interval":
+            return _region(quantile((1 - x) / 2), quantile((1 + x) / 2), np.nan)
+        ranked = -np.sort(-masses, -1)
+        level = np.where(np.cumsum(ranked, -1) >= x - 1e-13, ranked, 0).max(-1, keepdims=True)
+        inside = masses >= level * (1 - 1e-11)
+        lower, count = inside.argmax(-1), inside.sum(-1)
+        is_one_piece = lower + count == len(counts) - inside[..., ::-1].argmax(-1)
+        is_flat = count == (masses > 0).sum(-1)
+        return (
+            _region(1.0 * lower, lower + count - 1.0, level[..., 0])
+            if np.all(is_one_piece & ~is_flat)
+            else None
         )
 
 

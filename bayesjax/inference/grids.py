@@ -101,7 +101,7 @@ def _tail(shares: Array, negligible: float) -> tuple[Array, Array]:
     last = count - 1 - xp.argmax(shares[::-1] > negligible)
     inner = xp.clip(last, 0, count - 2)
     slope = xp.maximum(shares[inner] - shares[inner + 1], 1e-3)
-    crossing = inner + (shares[inner] - negligible) / slope
+    crossing = inner + (xp.maximum(shares[inner], shares[last]) - negligible) / slope
     # Just past the crossing. At a cliff that would be too near, so the next node is kept.
     wanted = xp.where(slope > 50, inner + 1, crossing + 0.02 * count)
     return xp.minimum(wanted - (count - 1), 0.7 * count), xp.exp(shares[-1]) / xp.expm1(

@@ -11,6 +11,7 @@ import numpy as np
 from ..inference.peaks import Peak, as_peak, check_propriety
 from ..inference.quadrature import QuadraturePosterior, integrate_near_modes
 from ..inference.survey import MAX_MODES, Survey
+from ..inference.whitening import Whitening
 from ..models.model import Params
 from ..models.target import Problem, Target
 from ..numerics.compiling import Compiled
@@ -202,6 +203,9 @@ def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> Quadratu
     peak = _peak(fixed, problem.start)
     peak = peak if is_traced(peak) else jax.device_get(peak)
     peak = peak._replace(search=check_propriety(fixed, peak, traced, smooth=False))
+    # A scale's long tail toward zero runs along its own axis, which a rotated grid would leave.
+    (loc, sds, inverse), xp = peak.whitening.diagonal(), namespace(peak)
+    peak = peak._replace(whitening=Whitening(loc, xp.diag(sds), xp.diag(inverse)))
     found = Survey(peak, namespace(peak).tile(peak.top, (MAX_MODES, 1)), np.eye(MAX_MODES)[0])
     options: Any = {"draws": 2048 * len(priors), "nodes": 32 if len(priors) < 3 else 20}
     with np.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import bayesjax as bj
 
@@ -43,7 +44,8 @@ def test_plain_equals_compiled(name):
         ):
             taken.append(found is not None)
             if isinstance(found, bj.Region):
-                assert_allclose([*found, found.level], [*want[i], want.level[i]], 2e-9)
+                assert_allclose(found.pieces, want.pieces[i], 2e-9)
+                assert_allclose(found.level, want.level[i], 2e-9)
             elif found is not None:
                 assert_allclose(found, want[i], 1e-10)
     assert np.mean(taken) > 0.85
@@ -54,3 +56,23 @@ def test_a_small_call_compiles_nothing(no_compilation):
         assert_allclose(
             [*bj.Beta([30] * 13, 11).hpd(0.95)[0]], [0.596431281520, 0.860687094476], 1e-10
         )
+
+
+@pytest.mark.parametrize(
+    ("law", "peer"),
+    [
+        (bj.Poisson(3.0), stats.poisson(3)),
+        (bj.Binomial(300, logits=0), stats.binom(300, 0.5)),
+        (bj.NegativeBinomial(2.5, 0.1), stats.nbinom(2.5, 0.1)),
+        (bj.BetaBinomial(40, 0.7, 3), stats.betabinom(40, 0.7, 3)),
+    ],
+)
+def test_counts_from_a_table(law, peer, no_compilation):
+    p, k = np.linspace(0.011, 0.991, 50), np.arange(1000)
+    with no_compilation():
+        counts, region = np.asarray(law.quantile(p)), law.hpd(0.9)
+        assert_allclose(law.quantile(law.cdf(counts)), peer.ppf(p))
+        assert_allclose(law.log_sf(counts), peer.logsf(counts), 1e-11)
+    inside, masses = region.contains(k), peer.pmf(k)
+    assert masses[inside].min() > masses[~inside].max() and masses[inside].sum() >= 0.9
+    assert masses[masses > 1.000001 * float(region.level)].sum() < 0.9
