@@ -12,8 +12,10 @@ from .exact import arms, quantiles, regions
 from .laplace import laplace
 from .mixed import counts, crossed, designs, full_bayes, groups, refits
 from .samplers import logistic, posteriordb
+from .scripts import scalars, scripts
 from .smoothing import poisson_smoother, smoothing
 from .studies import calibration, coverage, memory, normality
+from .sweep import sweep
 
 BENCHMARKS = {
     function.__name__: function
@@ -38,6 +40,9 @@ BENCHMARKS = {
         normality,
         calibration,
         memory,
+        scripts,
+        scalars,
+        sweep,
     ]
 }
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
@@ -50,6 +55,7 @@ parser.add_argument(
     default=str(REFERENCE),
     help="holds posteriordb.json and data/",
 )
+parser.add_argument("--entries", nargs="*", default=[], help="for sweep: only these entry points")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"no benchmark is called {', '.join(unknown)}")

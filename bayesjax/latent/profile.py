@@ -1,13 +1,13 @@
 """Intervals for variance components, from the profile of the likelihood."""
 
 import itertools
+from statistics import NormalDist
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import ndtri
 
 from ..distributions.region import Region, single
 from ..numerics.blocks import matmul
@@ -108,7 +108,7 @@ def profile_intervals(
             # A finite bound is tried first, since the interval often reaches it.
             guess = bound if np.isfinite(bound) else start[index] + 0.2 * side * scale
             search = np.array([guess, *sorted([centre, bound]), scale])
-            score = side * ndtri((1 + mass) / 2)
+            score = side * NormalDist().inv_cdf((1 + mass) / 2)
             ends.append(
                 _end(profile, ~held * np.array([start, others]), -fit.criterion / 2, score, search)
             )

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import block_diag
 
 from ..numerics.blocks import solve
 from ..numerics.inputs import Array
@@ -22,6 +21,8 @@ Blocks = tuple[tuple[int, ...], ...]
 
 def mask(sizes: tuple[int, ...]) -> np.ndarray:
     """Which entries of a factor's Λ are free."""
+    from scipy.linalg import block_diag
+
     return block_diag(*map(np.tri, sizes)) > 0
 
 
