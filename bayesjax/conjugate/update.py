@@ -11,6 +11,7 @@ import numpy as np
 
 from ..distributions.mixture import Mixture
 from ..models.model import Flat
+from ..numerics.compiling import Elementwise
 from ..numerics.inputs import Array, ArrayLike, Domain, broadcast, checked, is_traced, on_host
 from ..numerics.special import log_sum_exp, safe_log
 from ..numerics.splitmix import hash_each
@@ -131,7 +132,7 @@ def update(
     return _update(kind, rule, hashed, law, before, tuple(statistics.values()), raw, more)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Elementwise, static_argnums=(0, 1, 2))
 def _update(
     kind: type, rule: Any, hashed: Any, law: Any, before: Any, statistics: Any, raw: Any, more: Any
 ) -> Any:

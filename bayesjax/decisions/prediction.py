@@ -15,7 +15,7 @@ from ..inference.posterior import Posterior, bind, refuse_too_many
 from ..models.binding import Binding, flatten
 from ..models.model import Params, require_likelihood
 from ..models.proposals import keys_from, random_words
-from ..numerics.inputs import Array, as_key, as_size, namespace, on_host
+from ..numerics.inputs import Array, as_key, as_size, is_traced, namespace, on_host
 from ..numerics.rows import map_rows
 
 
@@ -40,6 +40,8 @@ def _observations(key: Array, binding: Binding, values: Array) -> Array:
 def _pool(laws: Any, weights: Array) -> Distribution:
     """One law from those of all the draws, which lie on the first axis."""
     axes = len(laws.batch_shape)
+    # XLA would otherwise check the weights of every row while it compiles, for many seconds.
+    weights = jax.lax.optimization_barrier(weights) if is_traced(laws) else weights
     laws = jax.tree.map(lambda x: namespace(x).moveaxis(x, 0, axes - 1), laws)
     if isinstance(laws, Categorical):
         return Categorical(jnp.einsum("...sk,s->...k", laws.probs, weights))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..numerics.compiling import Elementwise
 from ..numerics.devices import accelerators, in_blocks
 from ..numerics.inputs import (
     MASS,
@@ -281,7 +282,7 @@ def _method(name: str, options: Any) -> Callable[..., Any]:
     return functools.partial(_compiled, name, options)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(Elementwise, static_argnums=(0, 1))
 def _compiled(method: str, options: Any, distribution: Distribution, *args: Array) -> Any:
     """Run a method, and make sure that no branch in it has hidden a NaN input."""
     with jax.numpy_rank_promotion("allow"):

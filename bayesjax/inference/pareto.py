@@ -16,8 +16,8 @@ def _smooth(log_weights: Array) -> tuple[Array, Array]:
 
     smoothed, shape = psis_weights(log_weights)
     # BlackJAX normalises the weights. One that it leaves alone restores their scale.
-    middle = jnp.argsort(log_weights)[len(log_weights) * 3 // 4]
-    return smoothed + (log_weights[middle] - smoothed[middle]), shape
+    low = jnp.argmin(jnp.where(log_weights > log_weights.max() - 700, log_weights, np.inf))
+    return smoothed + (log_weights[low] - smoothed[low]), shape
 
 
 @Compiled

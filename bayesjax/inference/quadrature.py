@@ -207,10 +207,16 @@ def integrate_near_modes(
             heights, fixed.heights if traced else None, frame, goal, nodes, frugal
         )
         sweep = jax.lax.stop_gradient(integral.sweep) if traced else integral.sweep
+        is_costly = (
+            not traced
+            and target.width > 2000
+            and integral.error < GOAL
+            and np.isfinite(sweep.logs).all()
+        )
         spread, ratios = scatter_points(
             sweep._replace(logs=integral.sweep.logs),
             -(-draws // len(peaks)),
-            None if frugal else heights,
+            None if frugal or is_costly else heights,
         )
         log_weights.append(ratios - log_sum(ratios) + integral.sweep.log_total)
         integrals.append(

@@ -58,6 +58,14 @@ class Compiled:
         self._choose(*args).lower(*args).compile()
 
 
+class Elementwise(Compiled):
+    """For long arrays the default code generator repays its time, with code twice as fast."""
+
+    def _choose(self, *args: Any) -> Any:
+        is_long = any(getattr(x, "size", 1) > 256 for x in jax.tree.leaves(args))
+        return self._inner if is_long else super()._choose(*args)
+
+
 def can_fuse(function: Callable[..., Any], *args: Any) -> bool:
     """Whether a loop around `function` needs `fused`, and would compile with it."""
     if not _applies():

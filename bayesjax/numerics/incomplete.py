@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from .inputs import Array
-from .loops import select
+from .loops import select, with_forward_slopes
 from .special import (
     atanh_excess,
     binomial_deviance,
@@ -55,6 +55,7 @@ class _LowerTail(NamedTuple):
     y_rate: Array  # 1 / ((a + b) y)
 
 
+@with_forward_slopes
 def _fraction(r: Array, x: Array, y: Array, bx: Array, gap: Array) -> Array:
     """Kernel / tail, evaluated from the last term back to the first."""
 

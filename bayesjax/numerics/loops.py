@@ -8,11 +8,16 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import get_opaque_trace_state
 
 from .inputs import Array, is_traced
 
 State = TypeVar("State")
+with jax.ensure_compile_time_eval():
+    _PLAIN = get_opaque_trace_state()
 
 
 def on_cpu() -> bool:
@@ -21,7 +26,9 @@ def on_cpu() -> bool:
 
 def transforming(*trees: Any) -> bool:
     """Whether results will be traced, as even those of constants are inside an outer `jit`."""
-    return is_traced(*trees) or is_traced(jax.device_put(0))
+    return get_opaque_trace_state() != _PLAIN and (
+        is_traced(*trees) or is_traced(jax.device_put(0))
+    )
 
 
 def while_loop(
@@ -109,3 +116,28 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any], parallel: b
         return [first, *map(function, items[1:])]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         return [first, *pool.map(function, items[1:])]
+
+
+def with_forward_slopes(function: Callable[..., Array]) -> Callable[..., Array]:
+    """An elementwise function whose gradient stores its slopes, and not each step of its loops."""
+    wrapped = jax.custom_jvp(function)
+
+    @functools.partial(wrapped.defjvp, symbolic_zeros=True)
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        moving = [i for i, x in enumerate(tangents) if type(x) is not SymbolicZero]
+
+        def slope(unit: Array) -> tuple[Array, Array]:
+            def of_moving(*values: Array) -> Array:
+                return function(
+                    *(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values()
+                )
+
+            at = [jnp.asarray(primals[i], float) for i in moving]
+            return jax.jvp(
+                of_moving, at, [jnp.full_like(x, u) for x, u in zip(at, unit, strict=True)]
+            )
+
+        value, slopes = jax.vmap(slope, out_axes=(None, 0))(np.eye(len(moving)))
+        return value, sum(x * tangents[i] for x, i in zip(slopes, moving, strict=True))
+
+    return wrapped

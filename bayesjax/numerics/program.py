@@ -128,6 +128,13 @@ def _run(step: Any, values: dict[_Slot, Any], overrides: Any = None) -> None:
         found = overrides[eqn.primitive.name](lambda *x: _bind(eqn, x), *operands)
     else:
         found = _bind(eqn, operands)
+    # pyproject.toml excludes this version, but an environment made by hand may have it.
+    if (
+        jax.__version__ == "0.10.2"
+        and eqn.primitive.name == "dot_general"
+        and found[0].size > 2**14
+    ):
+        found = jax.lax.optimization_barrier(found)
     values.update(zip(outputs, found, strict=True))
 
 

@@ -7,6 +7,7 @@ from scipy import stats
 import bayesjax as bj
 from bayesjax.numerics.loops import map_in_batches
 from bayesjax.numerics.program import equations, trace
+from bayesjax.numerics.rows import map_rows
 from bayesjax.numerics.splitmix import fast_key
 
 SETTINGS = {}
@@ -69,3 +70,11 @@ def test_splitmix_streams_are_uniform_and_unrelated():
     u = np.array(jax.vmap(jax.vmap(lambda k: jax.random.uniform(k, (2,))))(keys)).reshape(-1, 4)
     assert stats.kstest(u.ravel(), "uniform").pvalue > 0.001
     assert np.abs(np.corrcoef(np.hstack([u[1:], u[:-1]]).T) - np.eye(8)).max() < 0.03
+
+
+def test_a_long_product_is_summed_rightly():
+    """JAX 0.10.2 miscompiles this shape on a CPU."""
+    rng = np.random.default_rng(0)
+    x, points = rng.normal(size=(20_000, 3)), rng.normal(size=(6, 3))
+    found = map_rows(trace(lambda b: jnp.sum(jnp.matmul(x, b) ** 2), 3), points)
+    np.testing.assert_allclose(found, ((x @ points.T) ** 2).sum(0), 1e-12)
