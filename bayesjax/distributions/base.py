@@ -203,7 +203,7 @@ class Distribution(eqx.Module):
         size = math.prod(np.broadcast_shapes(self.draw_shape, np.shape(x)))
         if not 0 < size < 2 * self._block or not np.isfinite(jax.tree.leaves(self)).all():
             return None
-        found = (host := self._standard()) and host.answer(method, np.asarray(x), **options)
+        found: Any = (host := self._standard()) and host.answer(method, np.asarray(x), **options)
         if method != "_hpd" or found is None or (spare := getattr(self, "_pieces", 1) - 1) == 0:
             return found
         blanks = np.full((*found.level.shape, spare, 2), np.nan)
