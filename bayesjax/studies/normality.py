@@ -85,7 +85,8 @@ def _by_quadrature(log_density: Callable[[Array], Array], ends: Array) -> Array:
         gap = jnp.maximum(-jnp.expm1(both(None, z) - total - normal[None]), 0.0)
         return normal[None] + jnp.log(gap + 1e-3)  # the floor keeps rounding from being refined
 
-    breaks = jnp.concatenate([_BREAKS, ends])
+    # No node falls on an end itself, where rounding decides whether the density exists.
+    breaks = jnp.concatenate([_BREAKS, ends * (1 - 1e-12), ends * (1 + 1.7e-12)])
     total = log_integral(both, None, breaks)[0]
     return jnp.clip(jnp.exp(log_integral(shortfall, total, breaks)[0]) - 1e-3, 0, 1)
 
