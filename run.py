@@ -1,7 +1,7 @@
 """Set up a virtual environment in the checkout, then run one of the project's tasks in it.
 
 python run.py quickstart    analyse a public data set
-python run.py test          run the tests; further arguments go to pytest
+python run.py test          run the tests; further arguments, such as -m slow, go to pytest
 python run.py lint          run ruff, mypy and import-linter
 python run.py docs          build the manual and the API reference into site/
 python run.py notebooks     run the notebooks; with --inplace, keep their new outputs

@@ -96,6 +96,7 @@ def test_bad_data_are_named(name):
             DOORS[name](x, y)
 
 
+@pytest.mark.slow
 def test_repeated_fits_keep_nothing():
     def fit(seed):
         for door in DOORS.values():

@@ -25,6 +25,7 @@ def test_named_losses():
     np.testing.assert_allclose(found, [3, counts.expect(lambda k: abs(k - 3))])
 
 
+@pytest.mark.slow
 def test_losses_written_by_the_user():
     def linex(value, action):
         return jnp.expm1(action - value) - (action - value)
@@ -110,6 +111,7 @@ def test_expected_loss():
     assert bj.expected_loss(bj.Gamma(2), bj.InverseGamma(0.9)) == np.inf
 
 
+@pytest.mark.slow
 def test_differences_and_ratios():
     gap, x = bj.Difference(bj.Gamma(1), bj.Gamma(1)), np.array([-30, -0.3, 2])
     np.testing.assert_allclose(gap.cdf(x), stats.laplace.cdf(x), rtol=1e-8)

@@ -89,6 +89,7 @@ def test_shape_derivatives():
     np.testing.assert_allclose(np.hstack(both), [-0.2318486720, 0.0988415489], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_two_derivatives_of_a_quantile():
     def exact(a):
         return mpmath.findroot(

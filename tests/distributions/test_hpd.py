@@ -50,6 +50,7 @@ def test_mixtures_against_a_fine_grid(seed, mass):
     assert stats.norm(locs, scales).cdf(law.quantile(mass)) @ weights == pytest.approx(mass)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 60), st.floats(0.02, 0.98), MASSES)
 def test_counts_against_enumeration(n, p, mass):
     k = np.arange(400)
@@ -66,6 +67,7 @@ def test_labels_need_not_be_neighbours():
     assert repr(bj.Categorical([0.4, 0.05, 0.3, 0.25]).hpd(0.9)) == "[0, 0] ∪ [2, 3]"
 
 
+@pytest.mark.slow
 def test_a_region_is_differentiable():
     def width(a):
         return bj.Gamma(a, 2).hpd(0.9).width

@@ -30,6 +30,7 @@ def test_logistic_evidence_by_quadrature(columns):
     assert bj.quadrature(*births(columns)).log_evidence == pytest.approx(BIRTHS[columns], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route", [bj.importance, lambda *args: bj.mcmc(*args, evidence=True)], ids=["psis", "bridge"]
 )

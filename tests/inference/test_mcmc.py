@@ -75,6 +75,7 @@ HARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 @pytest.mark.parametrize(("model", "data", "event", "truth", "needed"), HARD.values(), ids=HARD)
 def test_no_run_is_ok_and_wrong(model, data, event, truth, needed):
@@ -141,6 +142,7 @@ def test_it_exports_for_cuda():
     assert jax.export.export(run, platforms=["cuda"])(KEY, DATA).platforms == ("cuda",)
 
 
+@pytest.mark.slow
 def test_thousands_of_dimensions_need_no_dense_matrix():
     sd = np.geomspace(1e-3, 1e3, 3000)
     model = density(lambda x: -jnp.sum((x / sd) ** 2) / 2, 3000)

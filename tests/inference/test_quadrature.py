@@ -89,6 +89,7 @@ def test_a_simplex_has_its_evidence_and_draws():
     np.testing.assert_allclose(post["w"].mean(), np.array([4, 3, 4]) / 11, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_it_transforms_and_confines_a_failure(no_compilation):
     def analyse(a, y):
         post = bj.quadrature(proportion(a, 4), {"n": 30, "y": y})

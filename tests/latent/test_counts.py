@@ -64,6 +64,7 @@ def test_crossed_poisson_is_the_dense_laplace_maximum():
     assert_allclose([*fit.params.values()], abs(best.x), 1e-4)
 
 
+@pytest.mark.slow
 def test_prediction_profile_and_posterior_agree_with_the_fit():
     fit = HERDS.fit()
     assert abs(HERDS.predict(fit).mean().sum() - CBPP.incidence.sum()) < 5

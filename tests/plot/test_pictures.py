@@ -78,6 +78,7 @@ def test_effects(ax):
     assert [x.get_text() for x in ax.get_yticklabels()][::2] == ["c", "b"]
 
 
+@pytest.mark.slow
 def test_sensitivity(ax):
     def model(a, b):
         return bj.Model({ODD: bj.Beta(a, b)}, COIN.likelihood)

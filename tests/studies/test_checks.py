@@ -71,6 +71,7 @@ def test_logistic_regression_converges_and_the_uniform_does_not():
     assert 0.5 < found.distance[0] < found.distance[1] and found.mle_distance.min() > 0.49
 
 
+@pytest.mark.slow
 def test_coverage_is_the_exact_sum():
     truths, y = np.array([0.05, 0.4]), np.arange(21)
     options = {"truth": truths, "sizes": [5, 20], "region": "interval", "replicates": 10**5}
@@ -108,6 +109,7 @@ def gibbs(key, model, data):
     return bj.gibbs(key, model, data, blocks={"tau": tau, "mu": "metropolis"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [bj.infer, bj.mcmc, bj.importance, bj.quadrature, gibbs])
 def test_routes_are_calibrated(route):
     model, data = SPREAD, {"y": np.zeros(5)}
@@ -131,6 +133,7 @@ def test_wrong_samplers_fail():
         assert bj.calibration(KEY, COIN, data, route=exact(0)).passed.tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_the_mixed_model_is_calibrated():
     """A flat prior's ranks are the same at every intercept, so that is held at 0."""
     g, prior = np.arange(18) // 3, {"sd(Intercept|g)": bj.HalfNormal(1), "sigma": bj.Gamma(4, 4)}
