@@ -12,7 +12,7 @@ from ..inference.result import Result
 from ..models.densities import log_likelihoods
 from ..numerics.devices import in_blocks
 from ..numerics.inputs import Array, is_traced, namespace
-from ..numerics.loops import map_in_batches, transforming
+from ..numerics.loops import map_in_batches, on_cpu, transforming
 from ..numerics.rows import map_rows
 
 _BLOCK = 32
@@ -62,7 +62,7 @@ def _leave_out(log_weights: Array, fits: Array) -> tuple[Array, Array, Array]:
         left_out = jax.nn.logsumexp(jax.nn.log_softmax(smoothed) + fit)
         return left_out, jax.nn.logsumexp(log_weights + fit), shape
 
-    return map_in_batches(one, fits, _BLOCK)
+    return map_in_batches(one, fits, 1 if on_cpu() else _BLOCK)  # even weights then skip a sort
 
 
 def loo(model: Any, post: Posterior, data: Any, *, draws: int | None = None) -> Loo:

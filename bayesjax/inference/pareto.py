@@ -46,6 +46,7 @@ def smooth(log_weights: Array) -> tuple[Array, Array]:
     if not is_traced(even) and even:
         return log_weights, np.float64(0)
     fixed = jax.lax.stop_gradient(log_weights) if xp is jnp else log_weights
-    smoothed, shape = map(xp.asarray, _smooth(fixed))
+    found = _smooth(fixed) if xp is np else jax.lax.cond(even, lambda x: (x, 0.0), _smooth, fixed)
+    smoothed, shape = map(xp.asarray, found)
     change = xp.where(~even & xp.isfinite(smoothed - fixed), smoothed - fixed, 0.0)
     return log_weights + change, xp.where(even, 0.0, xp.where(shape == shape, shape, np.inf))

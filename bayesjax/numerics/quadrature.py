@@ -122,5 +122,7 @@ def over_batch(function: Callable[..., Any], shape: tuple[int, ...], *args: Any)
     if not shape:
         return function(*args)
     flat = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), args)
-    result = map_in_batches(lambda each: function(*each), flat, 128)
+    # A gradient would otherwise keep the nodes of every element at once.
+    keep = jax.checkpoint if math.prod(shape) > 128 else lambda f: f
+    result = map_in_batches(keep(lambda each: function(*each)), flat, 128)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), result)
