@@ -12,11 +12,11 @@ from ..distributions.gamma import Gamma
 from ..distributions.multivariate import Dirichlet
 from ..distributions.unit import Beta
 from ..numerics.inputs import (
+    BINARY,
     COUNT,
     NONNEGATIVE,
     Array,
     ArrayLike,
-    Domain,
     broadcast,
     checked,
     namespace,
@@ -25,8 +25,6 @@ from ..numerics.inputs import (
 )
 from ..numerics.special import log_beta, log_binomial, log_poisson, safe_log, with_logs
 from .update import Step, Update, either, evidence, observations, total_of, unpack, update
-
-_BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1))
 
 
 class BinomialUpdate(Update):
@@ -59,7 +57,7 @@ def binomial(
     """
     law, raw = unpack(prior, "binomial", Beta), None
     if either("binomial", y, successes=successes, trials=trials):
-        y = observations(y, _BINARY)
+        y = observations(y, BINARY)
         successes, trials = total_of(y), y.shape[-1]
         raw = y, _log_one_order(successes, float(trials))
     successes, trials = checked(successes, "successes", COUNT), checked(trials, "trials", COUNT)

@@ -4,7 +4,10 @@ import dataclasses
 import html
 from typing import Any
 
+import jax
 import numpy as np
+
+from ..models.binding import Layout
 
 _MAX_ROWS = 60
 
@@ -98,3 +101,17 @@ class Report:
     def _repr_html_(self) -> str:
         head = "<br>".join(map(html.escape, self.lines))
         return "".join([f"<p>{head}</p>", *(table._repr_html_() for table in self.tables)])
+
+
+def labels_of(values: Any, leading: int) -> list[str]:
+    """A name for each number in a pytree, whose arrays have so many `leading` axes."""
+    paths, leaves = zip(*jax.tree.leaves_with_path(values), strict=True)
+    names = tuple(jax.tree_util.keystr(x, simple=True, separator=".") or "value" for x in paths)
+    return Layout(names, tuple(np.shape(x)[leading:] for x in leaves)).labels()
+
+
+def side_by_side(values: Any, rows: int) -> np.ndarray:
+    """The numbers of a pytree as columns, in the order of `labels_of`."""
+    return np.concatenate(
+        [np.reshape(x, (rows, -1)) for x in jax.tree.leaves(values)], 1, dtype=float
+    )

@@ -11,7 +11,7 @@ from ..distributions.draws import unchecked_draws
 from ..distributions.region import Region
 from ..inference.posterior import refuse_too_many
 from ..inference.result import Result
-from ..inference.summary import Summary
+from ..inference.summary import Summary, labels_of, side_by_side
 from ..models.binding import Layout
 from ..models.model import takes_two
 from ..models.proposals import keys_from, random_words
@@ -102,15 +102,12 @@ class Bootstrap(Result):
         return self._over_draws(lambda draws: draws.sd())
 
     def summary(self) -> Summary:
-        paths, leaves = zip(*jax.tree.leaves_with_path(self.values), strict=True)
-        names = tuple(jax.tree_util.keystr(x, simple=True, separator=".") or "value" for x in paths)
-        table = np.concatenate([np.reshape(x, (len(x), -1)) for x in leaves], 1)
+        table, labels = side_by_side(self.values, len(self.failed)), labels_of(self.values, 1)
         columns = {
             "estimate": np.concatenate([np.ravel(x) for x in jax.tree.leaves(self.estimate)])
         }
         columns |= {"mean": np.nanmean(table, 0), "sd": np.nanstd(table, 0, ddof=1)}
         columns |= {f"{q}%": np.nanpercentile(table, q, 0) for q in (2.5, 97.5)}
-        labels = Layout(names, tuple(x.shape[1:] for x in leaves)).labels()
         title = (
             f"Bootstrap, {len(self.failed)} refits, {self.failed.sum()} failed: {self._status()}"
         )

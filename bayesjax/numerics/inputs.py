@@ -126,6 +126,7 @@ NONNEGATIVE = Domain("non-negative and finite", lambda x: (x >= 0) & (x < np.inf
 COUNT = Domain(
     "a whole number, 0 or more", lambda x: (x >= 0) & (x < np.inf) & (x == namespace(x).floor(x))
 )
+BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1))
 PROBABILITY = Domain("between 0 and 1 (write 0.95 for 95%)", lambda x: (x >= 0) & (x <= 1))
 MASS = Domain("strictly between 0 and 1 (write 0.95 for 95%)", lambda x: (x > 0) & (x < 1))
 

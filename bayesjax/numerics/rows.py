@@ -56,9 +56,9 @@ class Block(NamedTuple):
             found,
         )
 
-    def compile(self, problem: Any, columns: int, pick: Pick = None) -> None:
+    def compile(self, problem: Any, columns: int) -> None:
         dealt = np.zeros((self.devices, self.batches, self.size, columns))
-        _first_rows.prepare(pick, self.mesh, *place(self.mesh, (problem, 0), dealt))
+        _first_rows.prepare(None, self.mesh, *place(self.mesh, (problem, 0), dealt))
 
 
 @functools.partial(Compiled, static_argnums=(0, 1))

@@ -14,13 +14,13 @@ import numpy as np
 from ..distributions.base import Distribution
 from ..inference.infer import infer
 from ..inference.posterior import refuse_too_many
-from ..inference.summary import Table
+from ..inference.summary import Table, side_by_side
 from ..models.binding import flatten
 from ..models.model import Model
 from ..numerics.inputs import MASS, Array, as_key, as_size, checked
 from ..numerics.linalg import cholesky, solve_lower
 from .experiments import UNIDENTIFIED, Conjugate, Modelled, as_sizes, escalating_study
-from .results import Study, Tabled, Tally, side_by_side
+from .results import Study, Tabled, Tally
 
 _KINDS = "coverage", "width", "risk"
 

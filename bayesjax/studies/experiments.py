@@ -22,7 +22,17 @@ from ..models.densities import fisher_information, independent_entries
 from ..models.information import NotRegularError
 from ..models.model import Model
 from ..models.target import Problem
-from ..numerics.inputs import COUNT, FINITE, MASS, NONNEGATIVE, POSITIVE, Array, Domain, checked
+from ..numerics.inputs import (
+    BINARY,
+    COUNT,
+    FINITE,
+    MASS,
+    NONNEGATIVE,
+    POSITIVE,
+    Array,
+    Domain,
+    checked,
+)
 from ..numerics.maximise import maximise
 from ..numerics.newton import Status
 from .replication import study
@@ -46,7 +56,7 @@ _FAMILIES: dict[Any, _Family] = {
         "successes",
         "trials",
         MASS,
-        Domain("0 or 1", lambda x: (x == 0) | (x == 1)),
+        BINARY,
         lambda rng, p, n, _: rng.binomial(n.astype(int), p),
         lambda s, n: s / n,
         lambda p, _: p * (1 - p),
@@ -161,7 +171,7 @@ class Modelled:
             self.binding.layout,
             independent_entries(self.binding),
         )
-        self.labels = [self.layout.labels()[i] for i in self.kept]
+        self.labels = np.array(self.layout.labels())[self.kept].tolist()
 
     def bind(self, key: Array) -> Binding:
         data = self.inputs(key)
@@ -245,24 +255,14 @@ def escalating_study(
     if route in (laplace, quadrature):
         route = functools.partial(lambda fit, _, *args: fit(*args), route)
     fallback = first and functools.partial(analysis, route)
-    with quietly():
-        return finished(
-            study(
-                key,
-                functools.partial(analysis, first or route),
-                replicates,
-                fallback=fallback,
-                **options,
-            )
-        )
+    function = functools.partial(analysis, first or route)
+    return inner_study(key, function, replicates=replicates, fallback=fallback, **options)
 
 
-def finished(found: Study) -> Study:
+def inner_study(key: Array, function: Callable[..., Any], **options: Any) -> Study:
+    """A whole study, inside a result that reports its failures and cannot be resumed."""
+    with warnings.catch_warnings(action="ignore", category=InferenceWarning):
+        found = study(key, function, **options)
     if np.any(found.done < found.replicates):
         raise KeyboardInterrupt
     return found
-
-
-def quietly() -> Any:
-    """For a study inside a result that reports for it."""
-    return warnings.catch_warnings(action="ignore", category=InferenceWarning)

@@ -23,8 +23,7 @@ from ..numerics.program import trace
 from ..numerics.quadrature import log_integral
 from ..numerics.rows import map_rows
 from ..numerics.special import LOG_2PI
-from .experiments import UNIDENTIFIED, Conjugate, Maximum, Modelled, as_sizes, finished, quietly
-from .replication import study
+from .experiments import UNIDENTIFIED, Conjugate, Maximum, Modelled, as_sizes, inner_study
 from .results import Tabled
 
 _BREAKS = np.array([-8, -4, -2, -1, 0, 1, 2, 4, 8.0])
@@ -223,8 +222,7 @@ def _modelled(
             )
         return {"found": jnp.concatenate(parts), "standardised": standardised}
 
-    with quietly():
-        done = finished(study(key, replicate, **options))
+    done = inner_study(key, replicate, **options)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tuple(done.values.values()))
 
 

@@ -17,12 +17,13 @@ import numpy as np
 from ..distributions.region import Region
 from ..inference.posterior import MAX_STORED
 from ..inference.result import Result, watching
+from ..inference.summary import side_by_side
 from ..numerics.devices import mesh_of
 from ..numerics.inputs import Array, as_key, as_size, is_key, is_traced, require_float64
 from ..numerics.loops import transforming
 from ..numerics.program import Program, trace
 from ..numerics.rows import Block, block_for
-from .results import Study, Tally, replicate_key, side_by_side
+from .results import Study, Tally, replicate_key
 
 MAX_REPLICATES, MAX_SETTINGS = 2**32, 10**6
 

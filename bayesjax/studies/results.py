@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ..inference.result import Result
-from ..inference.summary import Table
+from ..inference.summary import Table, labels_of, side_by_side
 from ..models.binding import Layout
 from ..numerics.inputs import Array, as_size
 
@@ -19,20 +19,6 @@ MAX_LISTED = 100_000
 
 def replicate_key(key: Array, setting: Array, replicate: Array) -> Array:
     return jax.random.fold_in(jax.random.fold_in(key, setting), replicate)
-
-
-def labels_of(values: Any, leading: int) -> list[str]:
-    """A name for each number in a pytree, whose arrays have so many `leading` axes."""
-    paths, leaves = zip(*jax.tree.leaves_with_path(values), strict=True)
-    names = tuple(jax.tree_util.keystr(x, simple=True, separator=".") or "value" for x in paths)
-    return Layout(names, tuple(np.shape(x)[leading:] for x in leaves)).labels()
-
-
-def side_by_side(values: Any, rows: int) -> np.ndarray:
-    """The numbers of a pytree as columns, in the order of `labels_of`."""
-    return np.concatenate(
-        [np.reshape(x, (rows, -1)) for x in jax.tree.leaves(values)], 1, dtype=float
-    )
 
 
 class Tally:
