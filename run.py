@@ -30,14 +30,12 @@ TASKS = {
 
 
 def main(task="", *arguments):
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("bayesjax needs Python 3.11 or later.")
+    if sys.version_info < (3, 15):  # noqa: UP036
+        sys.exit("bayesjax needs Python 3.15 or later.")
     if task not in TASKS:
         sys.exit(__doc__)
     requirements, commands = TASKS[task]
-    # The peers pin versions of their own, so the benchmarks get a separate environment.
-    suffix = "-benchmark" if task == "benchmark" else ""
-    home = ROOT / f".venv-{sys.version_info[0]}.{sys.version_info[1]}{suffix}"
+    home = ROOT / f".venv-{sys.version_info[0]}.{sys.version_info[1]}"
     programs = home / ("Scripts" if os.name == "nt" else "bin")
     stamp, wanted = home / f"{task}.installed", (ROOT / "pyproject.toml").read_bytes()
     if not stamp.exists() or stamp.read_bytes() != wanted:

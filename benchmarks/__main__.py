@@ -55,6 +55,7 @@ parser.add_argument(
     default=str(REFERENCE),
     help="holds posteriordb.json and data/",
 )
+parser.add_argument("--pymc", metavar="PYTHON", help="a Python 3.14 with PyMC, nutpie and JAX")
 parser.add_argument("--entries", nargs="*", default=[], help="for sweep: only these entry points")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):

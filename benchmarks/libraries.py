@@ -3,8 +3,6 @@
 A sampler is made once from a model and data, and then called with a seed and data of that shape.
 """
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,9 +179,7 @@ def nutpie_sampler(model, data, low_rank=False):
         shared = {key: pm.Data(f"data_{key}", value) for key, value in data.items()}
         model(Program(), shared)
     compiled = nutpie.compile_pymc_model(built)
-    options = {"low_rank_modified_mass_matrix": low_rank}
-    if "adaptation" in inspect.signature(nutpie.sample).parameters:  # its newer spelling
-        options = {"adaptation": "low_rank"} if low_rank else {}
+    options = {"adaptation": "low_rank"} if low_rank else {}
 
     def sample(seed, data):
         bound = compiled.with_data(**{f"data_{key}": value for key, value in data.items()})

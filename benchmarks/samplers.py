@@ -6,12 +6,13 @@ includes building and compiling the model, and "repeat" is the median of later c
 
 import json
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+
+from .processes import NO_PYMC, in_process
 
 SETTINGS = ["bayesjax", "numpyro", "numpyro dense", "nutpie", "nutpie low-rank"]
 DEFAULTS = ["numpyro", "nutpie"]
@@ -94,30 +95,29 @@ def _measure(setting, name, folder):
     return {"first": rates[0], "repeat": statistics.median(rates[1:])}
 
 
-def measure(name, folder=""):
+def measure(name, options):
     """The rates of every setting on one posterior. A failed accuracy check counts as 0."""
     rates = {}
     for setting in SETTINGS:
-        command = [sys.executable, "-m", __name__, setting, name, folder]
-        run = subprocess.run(command, capture_output=True, text=True)
-        if run.returncode:
-            raise RuntimeError(f"{setting} failed on {name}:\n{run.stderr[-2000:]}")
-        rates[setting] = json.loads(run.stdout.splitlines()[-1])
+        if python := options.pymc if setting.startswith("nutpie") else sys.executable:
+            rates[setting] = in_process(python, __name__, setting, name, options.posteriordb)
     cells = (f"{key} {r['first']:,.0f} / {r['repeat']:,.0f}" for key, r in rates.items())
     print(f"  {name}, ESS/s first / repeat: {'; '.join(cells)}", flush=True)
     return rates
 
 
 def ratio(rates, call, peers=SETTINGS[1:]):
-    return rates["bayesjax"][call] / max(rates[peer][call] for peer in peers)
+    return rates["bayesjax"][call] / max(rates[peer][call] for peer in peers if peer in rates)
 
 
-def logistic(_):
-    rates = measure("logistic")
+def logistic(options):
+    if not options.pymc:
+        print(NO_PYMC.format("nutpie"))
+    rates = measure("logistic", options)
     print(f"  first call, against the better default: {ratio(rates, 'first', DEFAULTS):.1f}×")
     print(f"  first call, against the best setting: {ratio(rates, 'first'):.1f}×")
     print(f"  repeat call, against the best setting: {ratio(rates, 'repeat'):.1f}×")
-    best = max(rates[peer]["repeat"] for peer in SETTINGS[1:])
+    best = max(rates[peer]["repeat"] for peer in SETTINGS[1:] if peer in rates)
     first, repeat = _infer_seconds()
     print(f"  infer to 2,000 effective draws: first {first:.2f} s, repeat {repeat:.3f} s, ", end="")
     print(f"{2000 / best / repeat:.0f}× the best setting")
@@ -149,7 +149,9 @@ def posteriordb(options):
     if not Path(options.posteriordb).is_dir():
         print("  skipped: give the folder of reference posteriors with --posteriordb")
         return
-    rates = {name: measure(name, options.posteriordb) for name in POSTERIORDB}
+    if not options.pymc:
+        print(NO_PYMC.format("nutpie"))
+    rates = {name: measure(name, options) for name in POSTERIORDB}
     for call in ["first", "repeat"]:
         ratios = {name: ratio(rates[name], call) for name in rates}
         each = ", ".join(f"{name} {value:.1f}×" for name, value in ratios.items())

@@ -11,8 +11,6 @@ import bayesjax  # noqa: F401  (turns on float64 before any test makes an array)
 
 # The suite's time is nearly all compilation, which these halve. Set XLA_FLAGS="" to do without.
 QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-if jax.__version_info__ < (0, 11):
-    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK)
 gc.set_threshold(100_000)
 os.environ.setdefault("MPLBACKEND", "agg")

@@ -1,6 +1,5 @@
 """Borrowing strength across many items: a shared prior from their data, and shrunken ratings."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +85,7 @@ class PriorFit(Result):
         return f"PriorFit({self.prior!r}; {self._status()})"
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _build(family: Callable[..., Any], x: Array, centre: Array, unit: Array) -> Any:
     # As a square, a spread of zero is an ordinary maximum and not a limit.
     location, variance = centre + unit * x[0], x[1] ** 2 + _FLOOR

@@ -77,7 +77,7 @@ class NormalInverseGamma(eqx.Module):
     def precision(self) -> Array:
         return self.root[..., 0, 0] ** 2 if self.is_scalar else self.root.mT @ self.root
 
-    @functools.partial(jax.jit, static_argnums=2)
+    @jax.jit(static_argnums=2)
     def _project(self, x: Array, noise: bool) -> StudentT:
         """The law of x β, plus an error if `noise`, for x of shape (..., rows, p)."""
         with jax.numpy_rank_promotion("allow"):
@@ -121,7 +121,7 @@ class NextValueUpdate(Update):
         return self.posterior._project(self.next_row[..., None, :], True)[..., 0]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _absorb(prior: Any, table: Array, n: Array, is_scalar: bool) -> tuple[Step, Array]:
     """Update from the rows [x, y], by QR: cross-products would square the condition number.
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..distributions.mixture import Mixture
 from ..models.model import Flat
-from ..numerics.compiling import Elementwise
 from ..numerics.inputs import Array, ArrayLike, Domain, broadcast, checked, is_traced, on_host
 from ..numerics.special import log_sum_exp, safe_log
 from ..numerics.splitmix import hash_each
@@ -132,7 +131,7 @@ def update(
     return _update(kind, rule, hashed, law, before, tuple(statistics.values()), raw, more)
 
 
-@functools.partial(Elementwise, static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2))
 def _update(
     kind: type, rule: Any, hashed: Any, law: Any, before: Any, statistics: Any, raw: Any, more: Any
 ) -> Any:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.compiling import Elementwise
 from ..numerics.devices import accelerators, in_blocks
 from ..numerics.inputs import (
     MASS,
@@ -141,7 +140,7 @@ class Distribution(eqx.Module):
         """Draws of shape `shape + draw_shape`. Counts come as floats, so that one can be NaN."""
         return self._call("_sample", as_key(key), shape=as_shape(shape) + self.batch_shape)
 
-    def __getitem__(self, index: Any) -> "Distribution":
+    def __getitem__(self, index: Any) -> Distribution:
         batch = self.batch_shape
         index = tuple(
             np.asarray(i) if isinstance(i, list) else i
@@ -156,7 +155,7 @@ class Distribution(eqx.Module):
 
         return jax.tree.map(take, self)
 
-    def __iter__(self) -> Iterator["Distribution"]:
+    def __iter__(self) -> Iterator[Distribution]:
         if not self.draw_shape:
             raise TypeError(f"{self} is a single distribution, not a batch.")
         return (self[i] for i in range(self.draw_shape[0]))
@@ -282,7 +281,7 @@ def _method(name: str, options: Any) -> Callable[..., Any]:
     return functools.partial(_compiled, name, options)
 
 
-@functools.partial(Elementwise, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _compiled(method: str, options: Any, distribution: Distribution, *args: Array) -> Any:
     """Run a method, and make sure that no branch in it has hidden a NaN input."""
     with jax.numpy_rank_promotion("allow"):

@@ -1,6 +1,5 @@
 """The member of a two-parameter family that has two given quantiles."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,7 @@ def match_quantiles(
     return _solve(build, lower, upper, first, second)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _solve(build: Callable[[Array, Array], Any], *given: Array) -> Any:
     lower, upper, first, second = given
     low, high = (build(lower * 0, lower * 0).support.unconstrain(x) for x in (lower, upper))

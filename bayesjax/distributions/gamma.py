@@ -8,7 +8,7 @@ import numpy as np
 
 from ..numerics.incomplete import Pearson, incomplete_gamma
 from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
-from ..numerics.special import log, log_gamma, log_poisson, safe_log, times_log
+from ..numerics.special import log_gamma, log_poisson, safe_log, times_log
 from .elicit import match_quantiles
 from .host import Standard, StandardGamma
 from .positive import Positive
@@ -26,8 +26,8 @@ def log_gamma_density(a: Array, z: Array, log_z: Array) -> Array:
 def _log_gamma_guess(a: Array, p: Array, q: Array) -> tuple[Array, Array]:
     """A rough log quantile of Gamma(a, 1): Wilson and Hilferty's, or the bound from z^a."""
     cube_root = 1 - 1 / (9 * a) + normal_score(p, q) / (3 * jnp.sqrt(a))
-    central = log(a) + 3 * safe_log(jnp.maximum(cube_root, 0.0))
-    least = (log(p) + log_gamma(a) + log(a)) / a
+    central = jnp.log(a) + 3 * safe_log(jnp.maximum(cube_root, 0.0))
+    least = (jnp.log(p) + log_gamma(a) + jnp.log(a)) / a
     return jnp.maximum(central, least), jnp.minimum(1 / jnp.sqrt(a), 1.0)
 
 
@@ -41,13 +41,13 @@ class Gamma(Positive):
         self._set(shape=(shape, POSITIVE), rate=(rate, POSITIVE))
 
     @classmethod
-    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> "Gamma":
+    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> Gamma:
         """The prior for a Poisson rate with this mean that is worth an exposure of `weight`."""
         mean, weight = checked(mean, "mean", POSITIVE), checked(weight, "weight", POSITIVE)
         return cls(mean * weight, weight)
 
     @staticmethod
-    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> "Gamma":
+    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> Gamma:
         """The Gamma whose quantiles at `probs` are `lower` and `upper`."""
         return match_quantiles(_gamma_at, POSITIVE, lower, upper, probs)
 
@@ -55,15 +55,15 @@ class Gamma(Positive):
         return StandardGamma(self.shape, scale=1 / np.asarray(self.rate))
 
     def _log_density(self, x: Array) -> Array:
-        log_rate = log(self.rate)
+        log_rate = jnp.log(self.rate)
         return log_rate + log_gamma_density(self.shape, self.rate * x, log_rate + safe_log(x))
 
     def _inner_tails(self, x: Array) -> tuple[Array, Array]:
         z = jnp.minimum(self.rate * x, 1e300)
-        return incomplete_gamma(self.shape)(z, log(self.rate) + log(x))[1:]
+        return incomplete_gamma(self.shape)(z, jnp.log(self.rate) + jnp.log(x))[1:]
 
     def _locator(self) -> Callable[[Array], Point]:
-        a, tails, log_rate = self.shape, incomplete_gamma(self.shape), log(self.rate)
+        a, tails, log_rate = self.shape, incomplete_gamma(self.shape), jnp.log(self.rate)
         constant = log_rate - log_gamma(a)
 
         def locate(free: Array) -> Point:
@@ -78,7 +78,7 @@ class Gamma(Positive):
         return locate
 
     def _pearson(self, free: Array) -> Pearson:
-        z = jnp.exp(jnp.minimum(free + log(self.rate), 690.0))
+        z = jnp.exp(jnp.minimum(free + jnp.log(self.rate), 690.0))
         return Pearson(0.0, 1.0, self.shape - 1 - z, z)
 
     def _reciprocal_moments(self) -> tuple[Array, Array]:
@@ -87,10 +87,10 @@ class Gamma(Positive):
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         log_z, scale = _log_gamma_guess(self.shape, p, q)
-        return log_z - log(self.rate), scale
+        return log_z - jnp.log(self.rate), scale
 
     def _turns(self) -> Array:
-        return log(jnp.where(self.shape > 1, self.shape - 1, 1.0) / self.rate)[None]
+        return jnp.log(jnp.where(self.shape > 1, self.shape - 1, 1.0) / self.rate)[None]
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return jnp.exp(log_gamma_draws(key, self.shape, shape)) / self.rate
@@ -126,13 +126,13 @@ class InverseGamma(Positive):
 
     def _log_density(self, x: Array) -> Array:
         a, safe = self.shape, jnp.where(x == 0, 1.0, x)
-        log_z = log(self.scale) - log(safe)
-        inner = log_poisson(a, self.scale / safe, log_z) + log(a) - log(safe)
+        log_z = jnp.log(self.scale) - jnp.log(safe)
+        inner = log_poisson(a, self.scale / safe, log_z) + jnp.log(a) - jnp.log(safe)
         return jnp.where(x == 0, -jnp.inf, inner)
 
     def _inner_tails(self, x: Array) -> tuple[Array, Array]:
         z = jnp.minimum(self.scale / x, 1e300)
-        _, lower, upper = incomplete_gamma(self.shape)(z, log(self.scale) - log(x))
+        _, lower, upper = incomplete_gamma(self.shape)(z, jnp.log(self.scale) - jnp.log(x))
         return upper, lower
 
     def _locator(self) -> Callable[[Array], Point]:
@@ -152,7 +152,7 @@ class InverseGamma(Positive):
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
         log_z, scale = _log_gamma_guess(self.shape, q, p)
-        return log(self.scale) - log_z, scale
+        return jnp.log(self.scale) - log_z, scale
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.scale * jnp.exp(-log_gamma_draws(key, self.shape, shape))

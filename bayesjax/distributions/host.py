@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy import special
 
 from ..numerics.inputs import Array
 from .region import Region
@@ -32,9 +33,7 @@ class Standard(abc.ABC):
     top = np.inf
 
     def __init__(self, *shapes: Array, loc: Array = 0.0, scale: Array = 1.0) -> None:
-        from scipy import special
-
-        self.special, self.shapes = special, [np.asarray(x) for x in shapes]
+        self.shapes = [np.asarray(x) for x in shapes]
         self.loc, self.scale = np.asarray(loc), np.asarray(scale)
 
     @abc.abstractmethod
@@ -128,10 +127,10 @@ class Counts:
 
 class StandardNormal(Standard):
     def tail(self, z: Array, upper: bool) -> Array:
-        return self.special.ndtr(-z if upper else z)
+        return special.ndtr(-z if upper else z)
 
     def inverse(self, p: Array, upper: bool) -> Array:
-        return self.special.ndtri(p) * (-1 if upper else 1)
+        return special.ndtri(p) * (-1 if upper else 1)
 
     def log_density(self, z: Array) -> Array:
         return -(z * z + np.log(2 * np.pi)) / 2
@@ -139,31 +138,29 @@ class StandardNormal(Standard):
 
 class StandardT(Standard):
     def tail(self, z: Array, upper: bool) -> Array:
-        return self.special.stdtr(*self.shapes, -z if upper else z)
+        return special.stdtr(*self.shapes, -z if upper else z)
 
     def inverse(self, p: Array, upper: bool) -> Array:
         half, tail = self.shapes[0] / 2, 2 * np.minimum(p, 1 - p)
-        square = self.special.betainccinv(0.5, half, tail) / self.special.betaincinv(
-            half, 0.5, tail
-        )
+        square = special.betainccinv(0.5, half, tail) / special.betaincinv(half, 0.5, tail)
         return np.sign(0.5 - p if upper else p - 0.5) * np.sqrt(2 * half * square)
 
     def log_density(self, z: Array) -> Array:
         (df,) = self.shapes
-        return np.log(self.special.poch(df / 2, 0.5) / np.sqrt(np.pi * df)) - (
-            df + 1
-        ) / 2 * np.log1p(z * z / df)
+        return np.log(special.poch(df / 2, 0.5) / np.sqrt(np.pi * df)) - (df + 1) / 2 * np.log1p(
+            z * z / df
+        )
 
 
 class StandardGamma(Standard):
     def tail(self, z: Array, upper: bool) -> Array:
-        return (self.special.gammaincc if upper else self.special.gammainc)(*self.shapes, z)
+        return (special.gammaincc if upper else special.gammainc)(*self.shapes, z)
 
     def inverse(self, p: Array, upper: bool) -> Array:
-        return (self.special.gammainccinv if upper else self.special.gammaincinv)(*self.shapes, p)
+        return (special.gammainccinv if upper else special.gammaincinv)(*self.shapes, p)
 
     def log_density(self, z: Array) -> Array:
-        return (self.shapes[0] - 1) * np.log(z) - z - self.special.gammaln(self.shapes[0])
+        return (self.shapes[0] - 1) * np.log(z) - z - special.gammaln(self.shapes[0])
 
     def slope(self, z: Array) -> Array:
         return (self.shapes[0] - 1) / z - 1
@@ -177,7 +174,7 @@ class StandardGamma(Standard):
         (falls, rises), odds = self.trend(), 0.0
         for _ in range(0 if np.any(falls & rises) else 12):
             share = np.where(falls, -np.inf, np.where(rises, np.inf, odds))
-            below, above = outside * self.special.expit(share), outside * self.special.expit(-share)
+            below, above = outside * special.expit(share), outside * special.expit(-share)
             ends = self.inverse(below, False), self.inverse(above, True)
             logs = [self.log_density(z) for z in ends]
             rates = [self.slope(z) * np.exp(-x) for z, x in zip(ends, logs, strict=True)]
@@ -192,14 +189,14 @@ class StandardBeta(StandardGamma):
     top = 1.0
 
     def tail(self, z: Array, upper: bool) -> Array:
-        return (self.special.betaincc if upper else self.special.betainc)(*self.shapes, z)
+        return (special.betaincc if upper else special.betainc)(*self.shapes, z)
 
     def inverse(self, p: Array, upper: bool) -> Array:
-        return (self.special.betainccinv if upper else self.special.betaincinv)(*self.shapes, p)
+        return (special.betainccinv if upper else special.betaincinv)(*self.shapes, p)
 
     def log_density(self, z: Array) -> Array:
         a, b = self.shapes
-        return (a - 1) * np.log(z) + (b - 1) * np.log1p(-z) - self.special.betaln(a, b)
+        return (a - 1) * np.log(z) + (b - 1) * np.log1p(-z) - special.betaln(a, b)
 
     def slope(self, z: Array) -> Array:
         return (self.shapes[0] - 1) / z - (self.shapes[1] - 1) / (1 - z)

@@ -52,7 +52,7 @@ class Region(eqx.Module):
         x, pieces = on_host(as_float(x, "x"))[..., None], on_host(self.pieces)
         return ((pieces[..., 0] <= x) & (x <= pieces[..., 1])).any(-1)
 
-    def __getitem__(self, index: Any) -> "Region":
+    def __getitem__(self, index: Any) -> Region:
         index = index if isinstance(index, tuple) else (index,)
         rest = (slice(None),) * 2 if any(i is Ellipsis for i in index) else ()
         return Region(on_host(self.pieces)[(*index, *rest)], on_host(self.level)[index])

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from ..numerics.incomplete import Pearson, incomplete_beta
 from ..numerics.inputs import FINITE, MASS, POSITIVE, Array, ArrayLike, checked, on_host, require
 from ..numerics.special import (
-    log,
-    log1p,
     log_beta,
     log_binomial,
     logistic_with_logs,
@@ -47,11 +45,11 @@ class Uniform(Symmetric):
         return Interval(self.lower, self.upper, shape=self.batch_shape)
 
     def _log_density(self, x: Array) -> Array:
-        return 0 * x - log(self.upper - self.lower)
+        return 0 * x - jnp.log(self.upper - self.lower)
 
     def _inner_tails(self, x: Array) -> tuple[Array, Array]:
         width = self.upper - self.lower
-        return log((x - self.lower) / width), log((self.upper - x) / width)
+        return jnp.log((x - self.lower) / width), jnp.log((self.upper - x) / width)
 
     def _inner_quantile(self, p: Array, q: Array) -> Array:
         return self.lower * q + self.upper * p
@@ -83,13 +81,13 @@ class Beta(Univariate):
         self._set(a=(a, POSITIVE), b=(b, POSITIVE))
 
     @classmethod
-    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> "Beta":
+    def from_mean(cls, mean: ArrayLike, weight: ArrayLike) -> Beta:
         """The prior with this mean that is worth `weight` trials."""
         mean, weight = checked(mean, "mean", MASS), checked(weight, "weight", POSITIVE)
         return cls(mean * weight, (1 - mean) * weight)
 
     @staticmethod
-    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> "Beta":
+    def from_quantiles(lower: ArrayLike, upper: ArrayLike, probs: Any = (0.025, 0.975)) -> Beta:
         """The Beta whose quantiles at `probs` are `lower` and `upper`."""
         return match_quantiles(_beta_at, MASS, lower, upper, probs)
 
@@ -106,7 +104,7 @@ class Beta(Univariate):
         direct = times_log(a - 1, log_x) + times_log(b - 1, log_y) - log_beta(a, b)
         large = jnp.minimum(a, b) > LARGE_SHAPE
         k, m = jnp.where(large, a - 1, 1.0), jnp.where(large, b - 1, 1.0)
-        saddle = log(k + m + 1) + log_binomial(k, m, x, y, log_x, log_y)
+        saddle = jnp.log(k + m + 1) + log_binomial(k, m, x, y, log_x, log_y)
         return jnp.where(large, saddle, direct)
 
     def _inner_tails(self, x: Array) -> tuple[Array, Array]:
@@ -143,19 +141,19 @@ class Beta(Univariate):
         r, s = 1 / jnp.maximum(a - 0.5, a / 2), 1 / jnp.maximum(b - 0.5, b / 2)
         sd, skew = jnp.sqrt(r + s), s - r
         third = (r**3 + s**3) / (r + s) * (z * z - 3) / 12 - skew**2 * (2 * z * z - 5) / 36
-        central = log(s / r) + sd * z * (1 + third / (r + s)) + skew * (z * z - 1) / 6
+        central = jnp.log(s / r) + sd * z * (1 + third / (r + s)) + skew * (z * z - 1) / 6
         # The tails are bounded by their exponential asymptotes, which are exact far out.
         normaliser = log_beta(a, b)
-        least = (log(p * a) + normaliser) / a
-        most = -(log(q * b) + normaliser) / b
-        central = jnp.where(least < -log1p(b) - 2, least, central)
-        central = jnp.where(most > log1p(a) + 2, most, central)
+        least = (jnp.log(p * a) + normaliser) / a
+        most = -(jnp.log(q * b) + normaliser) / b
+        central = jnp.where(least < -jnp.log1p(b) - 2, least, central)
+        central = jnp.where(most > jnp.log1p(a) + 2, most, central)
         return jnp.clip(central, least, most), jnp.minimum(sd, 1.0)
 
     def _turns(self) -> Array:
         ratio = (self.a - 1) / (self.b - 1)
         turns = (ratio > 0) & (ratio < jnp.inf)
-        return jnp.where(turns, log(jnp.where(turns, ratio, 1.0)), 0.0)[None]
+        return jnp.where(turns, jnp.log(jnp.where(turns, ratio, 1.0)), 0.0)[None]
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         shapes = jnp.stack([self.a, self.b], -1)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+lazy from scipy.special import ndtri
 
 from ..numerics.inputs import Array, namespace
 
@@ -24,8 +25,6 @@ class Convergence(NamedTuple):
 @functools.lru_cache(maxsize=8)
 def _normal_scores(count: int) -> np.ndarray:
     """Blom's scores for the ranks 1, 1.5, 2, ..., count."""
-    from scipy.special import ndtri
-
     return ndtri((np.arange(2 * count - 1) / 2 + 0.625) / (count + 0.25))
 
 

@@ -16,12 +16,12 @@ from ..numerics.inputs import Array, namespace
 from ..numerics.weights import log_sum
 from .whitening import Whitening
 
-Heights = Callable[[Array], Array]
+type Heights = Callable[[Array], Array]
 
 MAX_POINTS = 2**22
 _MAX_AXIS = 2**15
 _FURTHEST = 150.0  # in t, which is 1e32 standard deviations
-_TRACED_NODES = {1: 384, 2: 96, 3: 36, 4: 19, 5: 13, 6: 10}
+_TRACED_NODES = frozendict({1: 384, 2: 96, 3: 36, 4: 19, 5: 13, 6: 10})
 
 
 class Grid(NamedTuple):

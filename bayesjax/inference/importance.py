@@ -1,6 +1,5 @@
 """Pareto-smoothed importance sampling."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -92,7 +91,7 @@ class _Proposal(NamedTuple):
             terms.append(constant + on_host(_standard_log_prob(squares, self.df, size)))
         return log_sum(xp.stack(terms), 0)
 
-    def refit(self, points: Array, weights: Array) -> "_Proposal":
+    def refit(self, points: Array, weights: Array) -> _Proposal:
         """Move a single mode's t toward the weighted mean and covariance, with heavier tails."""
         xp, (frame,) = namespace(points, weights), self.frames
         z, size = frame.from_free(points), points.shape[1]
@@ -107,7 +106,7 @@ class _Proposal(NamedTuple):
         return _Proposal([moved], self.shares, np.float64(4 + size))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _standard_draws(key: Array, df: Array, count: int, size: int) -> tuple[Array, Array]:
     """Draws of the two t's about 0, and uniform numbers to share them among modes."""
     normal_key, uniform_key = jax.random.split(key)
@@ -128,7 +127,7 @@ def _stretches(df: Array) -> Array:
     return jnp.exp((_SCORES + 1 / jnp.sqrt(2 * df)) / jnp.sqrt(2 * df))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _standard_log_prob(squares: Array, df: Array, size: int) -> Array:
     scales = _stretches(df)[:, None]
     normals = -squares[None] / scales**2 / 2 - size * jnp.log(scales * np.sqrt(2 * np.pi))
@@ -205,7 +204,7 @@ def sample_near_modes(
     return post
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnums=4)
 def _traced(key: Array, target: Target, start: Array, mark: Array, draws: int) -> Any:
     found = survey(*jax.lax.stop_gradient((target, start)), traced=True)
     return sample_near_modes(key, target, found, mark, draws)

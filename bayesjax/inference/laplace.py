@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.special import gammaincinv
 
 from ..distributions.base import Distribution
 from ..distributions.real import Normal
@@ -17,7 +18,6 @@ from ..distributions.transformed import ConstrainedNormal
 from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
 from ..models.target import Problem, Target
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, on_host
 from ..numerics.linalg import solve_lower
 from ..numerics.loops import batch_size, map_in_batches, vmap_in_batches
@@ -88,7 +88,7 @@ class LaplacePosterior(Posterior):
     def _from_normal(self, z: Array) -> Array:
         return self._constrain(self.loc[None] + z @ self.spread.T)
 
-    @functools.partial(jax.jit, static_argnums=2)
+    @jax.jit(static_argnums=2)
     def _sample(self, key: Array, n: int) -> Array:
         return self._from_normal(jax.random.normal(key, (n, self.spread.shape[1])))
 
@@ -116,8 +116,6 @@ def _constrained(loc: Array, spread: Array, support: Interval) -> Distribution:
 @functools.lru_cache(maxsize=32)
 def _probes(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Fixed opposite pairs of standardised points, spread wide; and their log weights."""
-    from scipy.special import gammaincinv
-
     pairs, widening = _PROBES // 2, 1 + 1 / size
     directions = np.random.default_rng(0).normal(size=(pairs, size))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
@@ -143,7 +141,7 @@ def _check(target: Target, optimum: Optimum, start: Array) -> Search:
     return check_propriety(dataclasses.replace(target, jacobian=True), peak, traced=True)
 
 
-@Compiled
+@jax.jit
 def _fit(target: Target, start: Array, fingerprint: Array) -> LaplacePosterior:
     optimum = maximise(target, start, dense=True)
     check = vmap_in_batches(_check, batch_size(target.width * _PROBES))

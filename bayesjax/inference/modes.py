@@ -11,7 +11,6 @@ import numpy as np
 from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
 from ..models.target import Problem, Target
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced
 from ..numerics.linalg import solve_lower
 from ..numerics.maximise import maximise
@@ -118,7 +117,7 @@ class Mode(Result):
         return f"Mode({', '.join(parts)}; {self._status()}{edge})"
 
 
-@Compiled
+@jax.jit
 def find_mode(target: Target, start: Array) -> Mode:
     optimum = maximise(target, start)
     found = target.evaluate(optimum.point)

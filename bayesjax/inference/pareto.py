@@ -3,27 +3,23 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from blackjax.diagnostics import pareto_khat, psis_weights
 
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced, namespace
 
 MAX_SHAPE = 0.7
 
 
-@Compiled
+@jax.jit
 def _smooth(log_weights: Array) -> tuple[Array, Array]:
-    from blackjax.diagnostics import psis_weights
-
     smoothed, shape = psis_weights(log_weights)
     # BlackJAX normalises the weights. One that it leaves alone restores their scale.
     low = jnp.argmin(jnp.where(log_weights > log_weights.max() - 700, log_weights, np.inf))
     return smoothed + (log_weights[low] - smoothed[low]), shape
 
 
-@Compiled
+@jax.jit
 def _tail_shape(weights: Array) -> Array:
-    from blackjax.diagnostics import pareto_khat
-
     return pareto_khat(weights, tail="upper")
 
 

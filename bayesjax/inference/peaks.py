@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..models.target import Target
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array
 from ..numerics.linalg import solve_cholesky
 from ..numerics.loops import select, while_loop
@@ -70,7 +70,7 @@ def as_peak(target: Target, optimum: Optimum, start: Array) -> Peak:
     return Peak(whitening, optimum.point, optimum.value, log_mass, heading, is_bare, search)
 
 
-@Compiled
+@jax.jit
 def _climb(target: Target, start: Array, stiffness: Array) -> Peak:
     return as_peak(target, maximise(_Pinned(target, stiffness, start), start), start)
 

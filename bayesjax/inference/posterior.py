@@ -1,6 +1,7 @@
 """The interface of every approximate posterior."""
 
 import abc
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import arviz
 
 from ..distributions.base import Distribution
 from ..distributions.draws import Draws, unchecked_draws
@@ -118,16 +120,14 @@ class Posterior(Result):
         )
 
     def to_arviz(self, model: Any = None, data: Any = None) -> Any:
-        """The draws as ArviZ holds them: a `DataTree`, or `InferenceData` before ArviZ 1.
+        """The draws as ArviZ holds them: a `DataTree`.
 
         Weighted draws are resampled. Given the `Model` and its data, the result also has the
         observations, the log likelihood of each, and the log prior of each parameter.
         """
         self._require_single("to_arviz")
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
+        if importlib.util.find_spec("arviz") is None:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz")
         chains = np.asarray(self._equally_weighted())
         groups = {"posterior": self.layout.split(chains), **self._groups()}
         if model is not None:
@@ -139,11 +139,6 @@ class Posterior(Result):
                 lambda x: x.reshape(*chains.shape[:2], *x.shape[1:]), found
             )
             groups["observed_data"] = {"y": np.asarray(binding.data.observations)}
-        if arviz.__version__.startswith("0."):
-            priors, exported = groups.pop("log_prior", None), arviz.from_dict(**groups)
-            if priors:
-                exported.add_groups(log_prior=arviz.dict_to_dataset(priors))
-            return exported
         return arviz.from_dict(groups)
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 """Adaptive quadrature of a posterior with few parameters."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -270,7 +269,7 @@ def _all_supports(program: Any, point: Array) -> tuple[Support, ...]:
     return program.prepare()(point).supports
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@jax.jit(static_argnums=(3, 4, 5))
 def integrate_traced_target(
     target: Target, start: Array, mark: Array, *options: Any
 ) -> QuadraturePosterior:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas
 
 from ..models.binding import Layout
 
@@ -26,8 +27,6 @@ class Table:
         return self.columns[column]
 
     def to_pandas(self) -> Any:
-        import pandas
-
         return pandas.DataFrame(self.columns, index=self.labels)
 
     def _cell(self, column: str, row: int) -> str:
@@ -51,7 +50,7 @@ class Table:
         rows = self._rows()
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [
-            "  ".join([label.ljust(first), *map(str.rjust, cells, widths)])
+            "  ".join([label.ljust(first), *map(str.rjust, cells, widths, strict=True)])
             for label, *cells in rows
         ]
         return "\n".join([self.title, *lines, *self.notes])

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from ..models.target import Problem, Target
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced, namespace, on_host
 from ..numerics.loops import batch_size, map_in_batches, on_cpu, select, transforming, while_loop
 from ..numerics.maximise import DENSE_LIMIT
@@ -59,7 +58,7 @@ def _outposts(target: Target, whitening: Whitening, start: Array, seed: int) -> 
     return xp.concatenate([mirrors, around, nearby, 10 * noise[20:]])
 
 
-@Compiled
+@jax.jit
 def _scout(target: Target, whitening: Whitening, starts: Array) -> tuple[Array, Array, Array]:
     """Send scouts uphill. Return where they end, how high, and if they have stopped.
 
@@ -168,7 +167,8 @@ def _climb_while_compiling(target: Target, start: Array) -> Peak:
     matrix = np.eye(size) if size <= DENSE_LIMIT else np.ones(size)
 
     def compile_rest() -> None:
-        _scout.prepare(target, Whitening(np.zeros(size), matrix, matrix), np.zeros((_SCOUTS, size)))
+        whitening = Whitening(np.zeros(size), matrix, matrix)
+        _scout.lower(target, whitening, np.zeros((_SCOUTS, size))).compile()
         if size <= DENSE_LIMIT:
             compile_rows(target, size)
 

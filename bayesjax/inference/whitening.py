@@ -35,7 +35,7 @@ class Whitening(NamedTuple):
     def gradient_from_free(self, gradient: Array) -> Array:
         return _times(gradient, self.matrix.T)
 
-    def diagonal(self) -> "Whitening":
+    def diagonal(self) -> Whitening:
         """The diagonal one between the marginal and the conditional scales."""
         if self.matrix.ndim == 1:
             return self

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..numerics.inputs import Array
 from ..numerics.recurrence import State, recur
-from ..numerics.special import LOG_2PI, log
+from ..numerics.special import LOG_2PI
 
 # A first value of this variance is one of constant density, to rounding.
 DIFFUSE = 1e60
@@ -31,7 +31,7 @@ class Filtered(NamedTuple):
     log_det: Array  # of I + W Cov(θ)
     residuals: list[tuple[Array, Array]]  # weights and gaps, whose squares sum to yᵀ Cov(y)⁻¹ y
 
-    def inner(self, other: "Filtered") -> Array:
+    def inner(self, other: Filtered) -> Array:
         pairs = zip(self.residuals, other.residuals, strict=True)
         return sum(jnp.sum(weight * a * b) for (weight, a), (_, b) in pairs)
 
@@ -58,7 +58,7 @@ class Level(NamedTuple):
         growth = 1 + self._variance(jnp.arange(len(w)) == 0) * total
         last = total[0] / growth[0], _ratio(pull[0], total[0])
         residuals = [(d * _ratio(w, total, 1.0), self.ahead * y - m), last]
-        return Filtered((total, pull), log(growth).sum() - is_flat * _LOG_FLAT, residuals)
+        return Filtered((total, pull), jnp.log(growth).sum() - is_flat * _LOG_FLAT, residuals)
 
     def advance(self, state: State, messages: State, is_first: Array, noise: State) -> State:
         """The next state of the posterior chain, for some standard normal noise."""
@@ -130,7 +130,7 @@ class Trend(NamedTuple):
             weights, recur(aim, 2, (self, weights, w, y), len(w), True), w, y
         )
         growth = self._weigh(states, w, jnp.arange(len(w)) == 0)[-1]
-        return Filtered(messages, log(growth).sum() - 2 * _LOG_FLAT, [residual])
+        return Filtered(messages, jnp.log(growth).sum() - 2 * _LOG_FLAT, [residual])
 
     def advance(self, state: State, messages: State, is_first: Array, noise: State) -> State:
         (d1, u, m1, d2, m2), (q1, q2, after, before) = messages, self._gap(is_first)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..numerics.blocks import matmul, segment_sum, take
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array
 from ..numerics.linalg import solve_cholesky
 from ..numerics.maximise import maximise
@@ -52,7 +51,7 @@ class Counts(eqx.Module):
     nodes: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, design: MixedDesign, observed: Observed, nodes: int) -> "Counts":
+    def of(cls, design: MixedDesign, observed: Observed, nodes: int) -> Counts:
         rows = design.x, design.offset, design.z, design.values, design.codes
         return cls(observed, *rows, design.blocks, nodes)
 
@@ -65,8 +64,8 @@ class Counts(eqx.Module):
 
         For one scalar factor that is the whole integral. Otherwise it gauges Laplace's error.
         """
-        scores, masses = np.polynomial.hermite_e.hermegauss(nodes)
-        scores, masses = scores[:, None], masses[:, None] / masses.sum()
+        abscissae, heights = np.polynomial.hermite_e.hermegauss(nodes)
+        scores, masses = abscissae[:, None], heights[:, None] / heights.sum()
         eta, weights, total = field.base + mode.f, field.working(mode.f)[0], jnp.zeros(())
         factors = zip(field.roots, self.values, self.codes, self.z.pattern.sizes, strict=True)
         for root, values, codes, (_, count) in factors if nodes > 1 else ():
@@ -128,7 +127,7 @@ class Counts(eqx.Module):
         ]
 
 
-@Compiled
+@jax.jit
 def estimate_counts(model: Counts, x_back: Array, z_back: Roots) -> tuple[Estimates, Array]:
     """Also how far a better integral would move them, in standard errors."""
     best = maximise(model, model.starts())

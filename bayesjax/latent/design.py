@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import numpy as np
+lazy from scipy.linalg import block_diag
 
 from ..models.formula import independent_root
 from ..numerics.blocks import matmul
@@ -25,8 +26,6 @@ def _standardise(rows: Array, names: Sequence[str], length: float) -> tuple[Arra
 
 
 def _standardise_factor(grouped: Grouped, scale: Array) -> tuple[Array, Array]:
-    from scipy.linalg import block_diag
-
     factor, values = grouped.factor, grouped.values if scale is None else grouped.values * scale
     ends, length = np.cumsum(factor.blocks), np.sqrt(len(factor.levels))
     parts = [

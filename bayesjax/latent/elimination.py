@@ -43,7 +43,7 @@ class Meetings(NamedTuple):
     cells: Cells | None
     size: int
 
-    def times(self, blocks: Array) -> "Meetings":
+    def times(self, blocks: Array) -> Meetings:
         """W J, for a block W of each group."""
         if self.cells is None:
             return self._replace(values=product(blocks, self.values))
@@ -107,7 +107,7 @@ class System(eqx.Module):
         explained, log_det = quadratic(square + jnp.eye(len(square)), side)
         return system.corner - explained, total + log_det
 
-    def eliminate_first(self, root: Array) -> tuple["System", Array, Array]:
+    def eliminate_first(self, root: Array) -> tuple[System, Array, Array]:
         """If `split`: the rest, the log determinant, and what takes the first rows to ZᵀV⁻¹C."""
         half, eye = product(own := self.own(0), root[:, :, None]), identity(len(root))
         inverse, log_det = invert_blocks(eye + product(half, transpose(half)))
@@ -121,7 +121,7 @@ class System(eqx.Module):
         values = self.gram.blocks[level][:, -size:] if cells is None else self.gram.cells
         return Meetings(values, cells, size)
 
-    def absorb(self, level: int, among: Array, weight: Array) -> "System":
+    def absorb(self, level: int, among: Array, weight: Array) -> System:
         """Add Dᵀ W D to all that follows a level, where D is that level's rows.
 
         W is `among` between effects, or None for nothing, and `weight` for the columns of C.
@@ -159,7 +159,7 @@ class System(eqx.Module):
             total += jnp.expand_dims(band, 1 - axis) * moved
         return total
 
-    def joined(self) -> "System":
+    def joined(self) -> System:
         """The plain cross-products of a `split` system."""
         if not self.split:
             return self
@@ -172,7 +172,7 @@ class System(eqx.Module):
             whole, gram=gram, sides=(product(back, whole.sides[0]), *whole.sides[1:])
         )
 
-    def combine(self, coefficients: Array) -> "System":
+    def combine(self, coefficients: Array) -> System:
         """The system of one column, C times the coefficients."""
         *chain, crossed = self.sides
         sides = (

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..models.data import fingerprint
 from ..numerics.blocks import matmul, product, transpose
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced, namespace
 from ..numerics.linalg import solve_lower
 from ..numerics.loops import batch_size, differentiable_in_batches
@@ -95,7 +94,7 @@ def describe_effects(
     )
 
 
-@Compiled
+@jax.jit
 def _estimate(
     model: Gaussian, shift: Array, size: Array, x_back: Array, z_back: Roots
 ) -> Estimates:

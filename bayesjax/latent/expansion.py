@@ -24,7 +24,7 @@ from ..numerics.blocks import (
 from ..numerics.inputs import Array
 from .elimination import Meetings, Roots, System, conditional
 
-Tail = Callable[[Array, Array], Array]
+type Tail = Callable[[Array, Array], Array]
 
 
 class Expansion(NamedTuple):

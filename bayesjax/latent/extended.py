@@ -29,7 +29,7 @@ class ExtendedPosterior(WeightedPosterior):
         mark: Array,
         accurate: Array,
         factors: tuple[Factor, ...],
-    ) -> "ExtendedPosterior":
+    ) -> ExtendedPosterior:
         """`flat` names what was integrated out under an improper prior."""
         improper = (*flat, *inner.improper)
         return cls(

@@ -4,6 +4,8 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals
+lazy import pandas
 
 from ..numerics.inputs import Array, UnknownNameError, suggest
 from .variances import mask
@@ -11,9 +13,6 @@ from .variances import mask
 
 def as_labels(column: Any, name: str) -> Any:
     """A column of anything as a pandas Categorical. Numbers and dates are labels too."""
-    import narwhals
-    import pandas
-
     if narwhals.dependencies.is_polars_series(column):
         column = column.to_numpy()
     if np.ndim(column) != 1:
@@ -69,7 +68,9 @@ class Levels:
 
     def __eq__(self, other: object) -> bool:
         theirs = getattr(other, "parts", ())
-        return len(theirs) == len(self.parts) and all(map(np.array_equal, self.parts, theirs))
+        return len(theirs) == len(self.parts) and all(
+            map(np.array_equal, self.parts, theirs, strict=True)
+        )
 
     def labels(self) -> list[Any]:
         columns = [list(x) if x.dtype.kind in "mM" else x.tolist() for x in self.parts]
@@ -81,8 +82,6 @@ class Levels:
 
     def find(self, columns: Sequence[Any], name: str) -> Array:
         """The group of each new row, or -1."""
-        import pandas
-
         for part, column in zip(self.parts, columns, strict=True):
             kinds = [
                 pandas.Index(x).inferred_type == "string"

@@ -78,14 +78,14 @@ class Field(eqx.Module):
         slope, weights = self.observed.slopes(self.base + f)
         return weights, weights * f + slope
 
-    def step(self, f: Array) -> "Point":
+    def step(self, f: Array) -> Point:
         weights, right = self.working(f)
         return Point(moved := self.solve(weights, right), right - weights * moved)
 
-    def height(self, point: "Point") -> Array:
+    def height(self, point: Point) -> Array:
         return jnp.sum(self.observed.kernel(self.base + point.f) - point.pull * point.f / 2)
 
-    def laplace(self, mode: "Point") -> Array:
+    def laplace(self, mode: Point) -> Array:
         """The log marginal likelihood, less the observations' `constant`."""
         return self.height(mode) - self.log_det(self.working(mode.f)[0]) / 2
 

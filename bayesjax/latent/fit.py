@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+lazy from scipy.special import stdtr
 
 from ..distributions.base import Distribution
 from ..distributions.real import Normal, StudentT
@@ -81,14 +82,17 @@ class SearchDiagnostics(eqx.Module):
 
 
 MAX_ERROR = 0.5
-_CAUSES = {
-    Status.SINGULAR: "The variance components are not identified: two terms describe the same "
-    "variation, or a slope hardly varies within its groups. Drop a term.",
-    Status.ESCAPING: "The likelihood has no finite maximum: the model fits the response exactly, "
-    "or some effects separate it. Drop a term, or use posterior() with proper priors.",
-    Status.STALLED: "The search for the maximum did not converge. Simplify the group terms.",
-    Status.NOT_FINITE: "The likelihood is not finite: the response is invalid, or has no spread.",
-}
+_CAUSES = frozendict(
+    {
+        Status.SINGULAR: "The variance components are not identified: two terms describe the same "
+        "variation, or a slope hardly varies within its groups. Drop a term.",
+        Status.ESCAPING: "The likelihood has no finite maximum: the model fits the response "
+        "exactly, or some effects separate it. Drop a term, or use posterior() with proper priors.",
+        Status.STALLED: "The search for the maximum did not converge. Simplify the group terms.",
+        Status.NOT_FINITE: "The likelihood is not finite: the response is invalid, or has no "
+        "spread.",
+    }
+)
 
 
 class MixedFit(Result):
@@ -117,7 +121,7 @@ class MixedFit(Result):
     about: Description = eqx.field(static=True)
 
     @classmethod
-    def of(cls, found: Estimates, error: Array, mark: Array, about: Description) -> "MixedFit":
+    def of(cls, found: Estimates, error: Array, mark: Array, about: Description) -> MixedFit:
         xp, is_gaussian = namespace(found), about.family.name == "gaussian"
         has_answer = (found.status != Status.ESCAPING) & (found.status != Status.NOT_FINITE)
         valid = xp.where(has_answer, 1.0, np.nan)
@@ -244,8 +248,6 @@ class MixedFit(Result):
 
     def summary(self) -> Report:
         """The tables that lme4 prints. Columns such as `summary["Estimate"]` are the last one's."""
-        from scipy.special import stdtr
-
         if is_traced(self) or np.ndim(self.ok):
             raise ValueError("summary needs one concrete fit. Call it outside jit and vmap.")
         about, (coef, se, df) = self.about, map(np.asarray, (self.coef, self.se, self.df))

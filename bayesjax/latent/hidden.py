@@ -99,7 +99,7 @@ class Path(eqx.Module):
     loading: Array
 
     @classmethod
-    def of(cls, found: Conditioned, centre: Array) -> "Path":
+    def of(cls, found: Conditioned, centre: Array) -> Path:
         means, (var, *rest) = moments(found.chain, found.data.messages)
         mean, loading, other = means[0] + centre, None, means[1][-1] if rest else centre
         both, second = (x[-1] for x in rest) if rest else (0.0, 0.0)
@@ -168,7 +168,7 @@ class Hidden(eqx.Module):
         )
         return found, found.log_det() + count * (jnp.log(variance) + LOG_2PI) - logs, count
 
-    def field(self, scales: Scales) -> "HiddenField":
+    def field(self, scales: Scales) -> HiddenField:
         counts: Any = self.counts
         return HiddenField(
             counts, jnp.broadcast_to(self.offset + self.centre, self.y.shape), self, scales

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..distributions.region import Region, single
 from ..numerics.blocks import matmul
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array
 from ..numerics.maximise import maximise
 from ..numerics.roots import find_root
@@ -52,7 +51,7 @@ class _Profile(eqx.Module):
         return self.likelihood.width
 
 
-@Compiled
+@jax.jit
 def _end(profile: _Profile, starts: Array, top: Array, score: Array, search: Array) -> Array:
     """Where the signed root of the deviance is `score`. `search`: guess, bounds, scale."""
 
@@ -120,7 +119,7 @@ def profile_intervals(
             found[name] = interval(start + j, plain, fit.params[name] ** 0.5, 0, np.inf) ** 2
         for (i, j), name in factor.cor_names.items():
             term = np.flatnonzero((mask(factor.blocks) | mask(factor.blocks).T)[i])
-            order, first = plain[k].copy(), [*factor.cor_names].index((term[1], term[0]))
+            order, first = plain[k].copy(), [*factor.cor_names].index((int(term[1]), int(term[0])))
             order[term] = np.array([j, i, *(x for x in term if x not in (i, j))])
             orders, centre = (
                 [*plain[:k], order, *plain[k + 1 :]],

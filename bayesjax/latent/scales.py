@@ -14,7 +14,6 @@ from ..inference.survey import MAX_MODES, Survey
 from ..inference.whitening import Whitening
 from ..models.model import Params
 from ..models.target import Problem, Target
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import Array, is_traced, namespace
 from ..numerics.loops import differentiable_in_batches, on_cpu, transforming
 from ..numerics.maximise import maximise
@@ -173,7 +172,7 @@ class _Rough(eqx.Module):
         return self.target.width
 
 
-@Compiled
+@jax.jit
 def _peak(target: Target, start: Array) -> Peak:
     starts = start[None] + np.array([[0.0], [-3.0]])
     return as_peak(target, maximise(_Rough(target), starts), start)

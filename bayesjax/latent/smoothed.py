@@ -1,12 +1,13 @@
 """The result of `smooth`."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import pandas
 
 from ..distributions.base import Distribution
 from ..distributions.predictive import Predictive
@@ -117,7 +118,7 @@ class Latent(Distribution):
     _mean, _var = mean, var
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _draws(key: Array, latent: Latent, count: int) -> Array:
     if latent.weights.ndim > 1:
         keys = jax.random.split(key, len(latent.weights))
@@ -190,8 +191,6 @@ class Smoothed(Result):
 
     def to_pandas(self, mass: float = 0.95) -> Any:
         """The series' mean, sd and interval, by time."""
-        import pandas
-
         lower, upper = self.latent.interval(mass)
         columns = {
             "mean": self.latent.mean(),
@@ -316,7 +315,7 @@ class Smoothed(Result):
 
 
 @jax.jit
-def _ahead(clock: Clock, scales: Scales, last: Array, cov: Array, ahead: Array) -> list[Array]:
+def _ahead(clock: Clock, scales: Scales, last: Array, cov: Array, ahead: Array) -> Sequence[Array]:
     """The moments (times, nodes) of the series."""
     h, rho, q = ahead[:, None] / clock.unit, scales.rho[None], scales.step[None] ** 2
     if clock.order == 2:

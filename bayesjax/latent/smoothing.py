@@ -10,7 +10,6 @@ import numpy as np
 
 from ..distributions.supports import bounded, positive
 from ..models.glm import Family
-from ..numerics.compiling import Compiled
 from ..numerics.inputs import (
     COUNT,
     FINITE,
@@ -146,12 +145,12 @@ def _solve_each(hidden: Hidden, a: Array, sd: Array, noise: Array, valid: Array)
     )
 
 
-@Compiled
+@jax.jit
 def _at_maximum(hidden: Hidden, *rest: Array) -> Any:
     return one_by_one(_solve_each, len(hidden.y))(hidden, *rest)
 
 
-@Compiled
+@jax.jit
 def _at_nodes(hidden: Hidden, given: Any, params: Any) -> Any:
     def solve(params: Any) -> Any:
         path, _, skew = hidden.solve(scales := given_or_drawn(hidden, given, params))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+lazy import pandas
 
 from ..numerics.blocks import segment_sum, take
 from ..numerics.inputs import Array, namespace
@@ -111,7 +112,7 @@ class Structure(eqx.Module):
         parts += [(self.entries, flat, self.columns)] * bool(len(flat))
         return sum((z * take(b, index)).sum(0) for z, b, index in parts)
 
-    def subtract_lagged(self, previous: Array, own: Array, lagged: Array) -> "Structure":
+    def subtract_lagged(self, previous: Array, own: Array, lagged: Array) -> Structure:
         """The design whose rows are `own` × this row + `lagged` × the previous one."""
         own, lagged, half = own[None], lagged[None], self.entries[: len(self.entries) // 2]
         values = tuple(own * z + lagged * take(z, previous) for z in self.values)
@@ -167,8 +168,6 @@ def _find_cells(codes: Array, count: int, columns: Array, size: int) -> tuple[An
     """The cells and the cell of each entry, or None twice if dense products are quicker."""
     if count * size**2 < 1e5 * _PAIR_COST or not size:
         return None, None
-    import pandas
-
     cell, keys = pandas.factorize((codes[None] * size + columns).ravel(), sort=True)
     group, column = np.divmod(keys, size)
     lengths = np.bincount(group, minlength=count)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.linalg import block_diag
 
 from ..numerics.blocks import solve
 from ..numerics.inputs import Array
@@ -16,13 +17,11 @@ from ..numerics.newton import scatter
 from .elimination import System
 
 # For each factor, the number of columns in each of its terms.
-Blocks = tuple[tuple[int, ...], ...]
+type Blocks = tuple[tuple[int, ...], ...]
 
 
 def mask(sizes: tuple[int, ...]) -> np.ndarray:
     """Which entries of a factor's Λ are free."""
-    from scipy.linalg import block_diag
-
     return block_diag(*map(np.tri, sizes)) > 0
 
 

@@ -1,9 +1,8 @@
 """A model beside its data: the shapes of its parameters, and functions of them as programs."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,6 @@ from ..numerics.inputs import (
 from ..numerics.program import Program, trace
 from .data import Data
 from .model import AbstractModel, Params, support_of
-
-Item = TypeVar("Item")
 
 
 class Layout(NamedTuple):
@@ -122,7 +119,7 @@ class Binding:
         self.layout = Layout(names, self.for_users(self._inner.shapes, ()))
         self.free = Layout(names, self.for_users(self._inner_free.shapes, ()))
 
-    def for_users(self, items: Iterable[Item], labelled: Any = None) -> tuple[Item, ...]:
+    def for_users[Item](self, items: Iterable[Item], labelled: Any = None) -> tuple[Item, ...]:
         """An item of each parameter, repeated for the labelled entries, or replaced there."""
         labels = self.model.labels
         return tuple(
@@ -139,10 +136,10 @@ class Binding:
     def supports_for_users(self, entries: list) -> tuple[Support, ...]:
         return self.for_users(map(support_of, entries), real())
 
-    def _allowing_masks(self, function: Callable[[], Item]) -> Item:
+    def _allowing_masks[Item](self, function: Callable[[], Item]) -> Item:
         try:
             return function()
-        except (TypeError, IndexError):
+        except TypeError, IndexError:
             if not self.data.has_booleans or self.data.keep_booleans:
                 raise
         # As numbers, booleans are never silently wrong, and fail loudly if used as masks.
@@ -209,7 +206,7 @@ def _origin(support: Support) -> Array:
 
 
 # Compiled only so that tracing, which every plain call repeats, has less to do.
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _enter(free: Layout, name: str, support: Support, x: Array) -> tuple[Array, Array]:
     part = free.split(x)[name]
     return support.constrain(part), support.log_slope(part)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import narwhals
 
 from ..numerics.inputs import Array, as_numbers, first_offender, is_key, is_traced
 from ..numerics.splitmix import hash_each
@@ -15,14 +16,10 @@ from ..numerics.splitmix import hash_each
 def _is_frame(value: Any) -> bool:
     if not hasattr(value, "columns"):
         return False
-    import narwhals
-
     return narwhals.dependencies.is_into_dataframe(value)
 
 
 def _columns(frame: Any) -> dict[Any, Any]:
-    import narwhals
-
     return narwhals.from_native(frame, eager_only=True).to_dict()
 
 

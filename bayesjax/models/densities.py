@@ -1,6 +1,5 @@
 """A model's parts at given values of its parameters: information, prior and likelihood."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -57,7 +56,7 @@ def _observed(program: Program, x: Array) -> Array:
     return derivatives(program.prepare(), x, program.width)[2]
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnums=4)
 def _simulated(
     program: Program, x: Array, copies: Array, key: Array, draws: int
 ) -> tuple[Array, Array]:

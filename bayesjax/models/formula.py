@@ -6,6 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals
+lazy import pandas
+lazy from formulaic import errors, model_matrix
+lazy from formulaic.transforms import TRANSFORMS
 
 from ..numerics.inputs import Array, UnknownNameError, as_float, first_offender, suggest
 
@@ -16,8 +20,6 @@ _NAMES = re.compile(rf"{_QUOTED}|(?<![\w.])[^\W\d][\w.]*(?![\w.]|\s*[(=][^=])|(?
 
 def _context() -> dict[str, Any]:
     """What R's formulas know and formulaic's do not."""
-    from formulaic.transforms import TRANSFORMS
-
     simple = {name: getattr(np, name) for name in ["sqrt", "sin", "cos", "log1p", "pi"]}
     extras = {"factor": TRANSFORMS["C"], "offset": lambda x: x}
     return simple | extras | {"cbind": lambda *columns: np.column_stack(columns)}
@@ -35,9 +37,6 @@ def mask_quoted(text: str) -> str:
 
 def _as_series(column: Any, name: str) -> Any:
     """A column of any kind in pandas, with numbers as floats unless they are whole."""
-    import narwhals
-    import pandas
-
     if narwhals.dependencies.is_polars_series(column):
         wrapped = narwhals.from_native(column, series_only=True)
         levels = wrapped.dtype.categories if isinstance(wrapped.dtype, narwhals.Enum) else None
@@ -71,8 +70,6 @@ def as_rows(frame: Any) -> Any:
 
 def read_columns(frame: Any, texts: Iterable[str], missing: str, extra: Any = None) -> Any:
     """The columns that some formulas name, and `extra` ones, as a pandas frame with no gaps."""
-    import pandas
-
     if missing not in ("error", "drop"):
         raise ValueError(f"missing must be 'error' or 'drop', but is {missing!r}.")
     if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
@@ -115,8 +112,6 @@ def split_formula(formula: str) -> tuple[str, str]:
 
 def _materialise(source: Any, table: Any, **options: Any) -> Any:
     """Call formulaic, and put its complaints in the user's terms."""
-    from formulaic import errors, model_matrix
-
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("error", errors.DataMismatchWarning)
@@ -143,8 +138,6 @@ def _require_finite(matrix: Array, names: Iterable[str]) -> None:
 
 def response(text: str, table: Any) -> Array:
     """The left-hand side, as one column or two. Of two labels, the second counts as 1."""
-    import pandas
-
     name = text.strip("`")
     if name in table and isinstance(table[name].dtype, pandas.CategoricalDtype):
         labels = table[name].cat
@@ -169,9 +162,7 @@ class Design(NamedTuple):
     labelled: frozenset[str]  # the columns that held labels
 
     @classmethod
-    def fit(
-        cls, text: str, table: Any, exclude: Iterable[str] = ()
-    ) -> tuple["Design", Array, Array]:
+    def fit(cls, text: str, table: Any, exclude: Iterable[str] = ()) -> tuple[Design, Array, Array]:
         """The design, its matrix, and the sum of its offsets. A dot leaves out `exclude`."""
         rest = " + ".join(f"`{name}`" for name in table if name not in exclude) or "1"
         text = _NAMES.sub(lambda found: f"({rest})" if found[0] == "." else found[0], text)

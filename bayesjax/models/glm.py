@@ -1,6 +1,5 @@
 """Generalised linear models from a formula and a data frame."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -45,12 +44,12 @@ def _from_cloglog(eta: Array) -> Array:
 
 
 # For each family its links, the default first, as maps to its own parameter.
-LINKS: dict[str, dict[str, Callable[[Array], Array]]] = {
-    "gaussian": {"identity": lambda eta: eta},
-    "binomial": {"logit": lambda eta: eta, "probit": _from_probit, "cloglog": _from_cloglog},
-    "poisson": {"log": jnp.exp},
-    "negative_binomial": {"log": jnp.exp},
-}
+LINKS: Mapping[str, Mapping[str, Callable[[Array], Array]]] = frozendict(
+    gaussian=frozendict(identity=lambda eta: eta),
+    binomial=frozendict(logit=lambda eta: eta, probit=_from_probit, cloglog=_from_cloglog),
+    poisson=frozendict(log=jnp.exp),
+    negative_binomial=frozendict(log=jnp.exp),
+)
 
 
 class Family(NamedTuple):
@@ -58,7 +57,7 @@ class Family(NamedTuple):
     link: str
 
     @classmethod
-    def of(cls, name: str, link: str | None, known: Any = tuple(LINKS)[:3]) -> "Family":
+    def of(cls, name: str, link: str | None, known: Any = tuple(LINKS)[:3]) -> Family:
         if not isinstance(name, str) or name not in known:
             raise ValueError(f"family must be one of {list(known)}, but is {name!r}.")
         if link not in (None, *LINKS[name]):
@@ -127,7 +126,7 @@ class _Recipe:
 _INPUTS = "design", "offset", "trials"
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _law(family: Family, beta: Array, sigma: Array, x: Array, offset: Array, trials: Array) -> Any:
     return family.law(x @ beta if offset is None else x @ beta + offset, trials, sigma)
 

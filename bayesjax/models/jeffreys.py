@@ -31,7 +31,7 @@ class JeffreysTerm(eqx.Module):
     blocks: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
     @classmethod
-    def bind(cls, binding: Binding, program: Program) -> "JeffreysTerm":
+    def bind(cls, binding: Binding, program: Program) -> JeffreysTerm:
         model, free = binding.model, binding.free
         blocks = tuple(
             tuple(

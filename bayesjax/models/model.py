@@ -28,7 +28,7 @@ from ..numerics.inputs import (
 )
 from .data import Data
 
-Params = dict[str, Array]
+type Params = dict[str, Array]
 
 
 class Flat(eqx.Module):

@@ -39,9 +39,9 @@ class Target(eqx.Module):
     # For a parameter with one bound, the sign of the way to infinity; else 0.
     outward: tuple[int, ...] = eqx.field(static=True)
 
-    def prepare(self, **overrides: Callable[..., Any]) -> Callable[[Array], Array]:
+    def prepare(self) -> Callable[[Array], Array]:
         """The log density as a function. Call this outside loops, and its result inside."""
-        evaluate = self.program.prepare(**overrides)
+        evaluate = self.program.prepare()
         log_prior = self.jeffreys and self.jeffreys.prepare(self.program)
 
         def log_density(x: Array) -> Array:

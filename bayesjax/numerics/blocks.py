@@ -10,7 +10,6 @@ import numpy as np
 
 from .inputs import Array, namespace
 from .linalg import cholesky, solve_cholesky, solve_lower
-from .special import log
 
 # Up to this size a single matrix is cheaper unrolled than by a call to LAPACK.
 _UNROLLED = 4
@@ -72,7 +71,7 @@ def invert_blocks(a: Array) -> tuple[Array, Array]:
         kept = (1 - unit)[:, None] * (1 - unit)[None]
         a = kept * a - line[:, None] * (line * (1 / pivots[-1])[None])[None]
     shares = (math.prod(pivots[k : k + 4]) for k in range(0, len(a), 4))
-    return -a, sum((jnp.sum(log(x)) for x in shares), jnp.zeros(()))
+    return -a, sum((jnp.sum(jnp.log(x)) for x in shares), jnp.zeros(()))
 
 
 @invert_blocks.defjvp

@@ -1,6 +1,5 @@
 """Sharing the leading axis of some arrays among devices."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +63,7 @@ def on_each(mesh: Mesh | None, function: Callable[[Any, Any], Any], shared: Any,
     return jax.lax.with_sharding_constraint(found, NamedSharding(mesh, _SHARED))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _split_call(mesh: Mesh, function: Any, parts: Any) -> Any:
     return on_each(mesh, lambda _, parts: function(*parts), None, parts)
 

@@ -21,9 +21,7 @@ from .special import (
     binomial_deviance,
     binomial_remainder,
     deviance,
-    log,
     log1mexp,
-    log1p,
     log_factorial_remainder,
     polynomial,
 )
@@ -98,7 +96,7 @@ def _tails(log_kernel: Array, is_lower: Array, tail: _LowerTail, large_sd: Array
         tail.inverse_a, tail.x * x_factor, tail.y * y_factor, tail.bx * x_factor, tail.gap + length
     )
     ratio = kernel_ratio(length) / fraction + mean * length * (x_rate + y_rate)
-    direct = log_kernel + log(ratio)
+    direct = log_kernel + jnp.log(ratio)
     other = log1mexp(direct)
     return Tails(log_kernel, *select(is_lower, (direct, other), (other, direct)))
 
@@ -113,7 +111,7 @@ def incomplete_beta(a: Array, b: Array) -> Callable[[Array, Array, Array, Array]
     The caller supplies all four, because each can be exact where another has no digits left.
     """
     variance = 1 / (1 / a + 1 / b)
-    constant = binomial_remainder(a, b) + log(variance)
+    constant = binomial_remainder(a, b) + jnp.log(variance)
     large_sd = jnp.where(jnp.minimum(a, b) > _LARGE, jnp.sqrt(variance), 0.0)
     deviances = binomial_deviance(a, b)
 
@@ -130,7 +128,7 @@ def incomplete_beta(a: Array, b: Array) -> Callable[[Array, Array, Array, Array]
 
 def incomplete_gamma(a: Array) -> Callable[[Array, Array], Tails]:
     """P(a, z) and Q(a, z), as a function of z and its logarithm."""
-    constant = log(a) - log_factorial_remainder(a)
+    constant = jnp.log(a) - log_factorial_remainder(a)
     large_sd = jnp.where(a > _LARGE, jnp.sqrt(a), 0.0)
 
     def tails(z: Array, log_z: Array) -> Tails:
@@ -172,4 +170,4 @@ def series_step(near: Pearson, area: Array, guess: Array) -> tuple[Array, Array]
         t += correction
     remainder = jnp.abs(terms[-1]) + jnp.abs(terms[-2]) + correction**2
     is_exact = (remainder < 1e-13) & (jnp.abs(t - 1) < 0.2)
-    return log1p(t * guess / (1 - x * t * guess)), is_exact
+    return jnp.log1p(t * guess / (1 - x * t * guess)), is_exact

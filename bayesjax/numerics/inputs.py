@@ -1,19 +1,18 @@
 """Casting and checking of inputs: a bad concrete value raises, a bad traced one becomes NaN."""
 
 import difflib
-import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 # A JAX array, or a NumPy one where a value is known before tracing and can stay on the host.
-Array: TypeAlias = Any
+type Array = Any
 # Whatever holds numbers: scalars, lists, arrays, pandas and Polars columns.
-ArrayLike: TypeAlias = Any
+type ArrayLike = Any
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -155,7 +154,7 @@ def on_host(value: Array) -> Array:
     return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _nan_outside(domain: Domain, array: Array) -> Array:
     # One cached call, because models are traced afresh at every use.
     return require(domain.contains(array), array, "")

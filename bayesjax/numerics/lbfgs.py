@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+lazy import optax
 
 from .inputs import Array
 from .loops import select
@@ -33,8 +34,6 @@ def _equilibrate(objective: Objective, x: Array, scale: Array) -> Array:
 
 
 def _descend(loss: Objective, size: int, limit: Array) -> tuple[Array, Array]:
-    import optax
-
     solver, value_and_grad = optax.lbfgs(), optax.value_and_grad_from_state(loss)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jax.extend.core import get_opaque_trace_state
 
 from .inputs import Array, is_traced
 
-State = TypeVar("State")
 with jax.ensure_compile_time_eval():
     _PLAIN = get_opaque_trace_state()
 
@@ -31,7 +30,7 @@ def transforming(*trees: Any) -> bool:
     )
 
 
-def while_loop(
+def while_loop[State](
     keep_going: Callable[[State], Array], step: Callable[[State], State], state: State, traced: bool
 ) -> State:
     """`lax.while_loop` if `traced`; else a Python loop, which compiles only what it reaches."""
@@ -42,7 +41,7 @@ def while_loop(
     return state
 
 
-def select(condition: Array, when_true: State, when_false: State) -> State:
+def select[State](condition: Array, when_true: State, when_false: State) -> State:
     """`where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), when_true, when_false)
 

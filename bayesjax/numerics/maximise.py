@@ -84,7 +84,7 @@ def _maximise_jvp(dense: bool, primals: Any, tangents: Any) -> tuple[Optimum, Op
     return best, Optimum(d_point, valid * d_value, d_root, jnp.zeros_like(best.drift), none, none)
 
 
-@functools.partial(jax.jit, static_argnames="dense")
+@jax.jit(static_argnames="dense")
 def maximise(problem: Any, start: Array, dense: bool = False) -> Optimum:
     """A local maximum of `problem.prepare()`, by Newton's method or, in many dimensions, L-BFGS.
 

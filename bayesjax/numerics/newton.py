@@ -13,7 +13,7 @@ from .inputs import Array, namespace
 from .linalg import cholesky, solve_cholesky
 from .loops import batch_size, map_in_batches, select
 
-Objective = Callable[[Array], Array]
+type Objective = Callable[[Array], Array]
 
 MAX_STEPS = 300
 # The least squared pivot of a unit-diagonal Hessian that rounding cannot explain.

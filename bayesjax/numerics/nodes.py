@@ -14,7 +14,7 @@ from jax.scipy.special import ndtr
 
 from .inputs import Array
 
-LogFunction = Callable[[Array], Array]
+type LogFunction = Callable[[Array], Array]
 
 _SIDE, _EDGE = 96, 40
 _TERMS = 2 * (_SIDE + _EDGE)

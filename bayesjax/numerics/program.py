@@ -121,21 +121,10 @@ class _Slot:
         self.aval, self.value, self.varies = aval, value, varies
 
 
-def _run(step: Any, values: dict[_Slot, Any], overrides: Any = None) -> None:
+def _run(step: Any, values: dict[_Slot, Any]) -> None:
     eqn, inputs, outputs = step
     operands = [values.get(slot, slot.value) for slot in inputs]
-    if overrides and eqn.primitive.name in overrides and inputs[0].varies:
-        found = overrides[eqn.primitive.name](lambda *x: _bind(eqn, x), *operands)
-    else:
-        found = _bind(eqn, operands)
-    # pyproject.toml excludes this version, but an environment made by hand may have it.
-    if (
-        jax.__version__ == "0.10.2"
-        and eqn.primitive.name == "dot_general"
-        and found[0].size > 2**14
-    ):
-        found = jax.lax.optimization_barrier(found)
-    values.update(zip(outputs, found, strict=True))
+    values.update(zip(outputs, _bind(eqn, operands), strict=True))
 
 
 class Code(_Digest):
@@ -244,11 +233,10 @@ class Program(eqx.Module):
     def width(self) -> int:
         return self.code.width
 
-    def prepare(self, **overrides: Callable[..., Any]) -> Callable[[Array], Any]:
+    def prepare(self) -> Callable[[Array], Any]:
         """Do the array work that depends on the constants alone, and return the rest.
 
         Call it outside a loop: XLA would repeat `gammaln(y + 1)` or `log(x)` in every iteration.
-        An override, named for a primitive, is called with that operation and then its operands.
         """
         arguments, steps, results = self.code.flat
         known = dict(zip(arguments[1:], self.constants, strict=True))
@@ -270,7 +258,7 @@ class Program(eqx.Module):
         def evaluate(point: Array) -> Any:
             values = {**known, arguments[0]: point}
             for step in repeated:
-                _run(step, values, overrides)
+                _run(step, values)
             outputs = [jnp.asarray(values.get(slot, slot.value)) for slot in results]
             return jax.tree.unflatten(self.code.tree, outputs)
 

@@ -15,7 +15,7 @@ from .loops import map_in_batches
 from .special import log_sum_exp
 
 # (arguments, points) -> logarithms of the integrands, with shape (outputs, points)
-Integrand = Callable[[Any, Array], Array]
+type Integrand = Callable[[Any, Array], Array]
 
 _SPLITS = 90
 # These bound the gap between two rules. For a smooth integrand the finer one is far better.

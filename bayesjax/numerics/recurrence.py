@@ -12,9 +12,9 @@ from .blocks import product
 from .inputs import Array
 from .loops import on_cpu
 
-State = tuple[Array, ...]
+type State = tuple[Array, ...]
 # (state, inputs, is_first) -> the next state and then a divisor of it, all affine in the state.
-Step = Callable[[State, Any, Array], State]
+type Step = Callable[[State, Any, Array], State]
 
 
 def is_parallel() -> bool:

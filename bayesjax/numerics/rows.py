@@ -1,6 +1,5 @@
 """A traced function at many points, with one compilation whatever their number."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .compiling import Compiled
 from .devices import accelerators, on_each, place
 from .inputs import Array
 from .loops import batch_size, in_threads, map_in_batches, on_cpu, transforming
 
-Pick = Callable[[Any], Any] | None
+type Pick = Callable[[Any], Any] | None
 
 
 def _one_row(problem: Any, pick: Pick) -> Callable[[Array], Any]:
@@ -22,7 +20,7 @@ def _one_row(problem: Any, pick: Pick) -> Callable[[Array], Any]:
     return lambda row: function(row) if pick is None else pick(function(row))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _all_rows(pick: Pick, problem: Any, rows: Array) -> Any:
     # Recomputed for a gradient, which would otherwise keep every working array of every row.
     return map_in_batches(jax.checkpoint(_one_row(problem, pick)), rows, batch_size(problem.width))
@@ -58,10 +56,10 @@ class Block(NamedTuple):
 
     def compile(self, problem: Any, columns: int) -> None:
         dealt = np.zeros((self.devices, self.batches, self.size, columns))
-        _first_rows.prepare(None, self.mesh, *place(self.mesh, (problem, 0), dealt))
+        _first_rows.lower(None, self.mesh, *place(self.mesh, (problem, 0), dealt)).compile()
 
 
-@functools.partial(Compiled, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _first_rows(pick: Pick, mesh: Any, shared: tuple[Any, Array], dealt: Array) -> Any:
     """The results for the first few batches, in buffers for all of them."""
 

@@ -37,51 +37,14 @@ def atanh_excess(s: Array, terms: int) -> Array:
     return s * s * polynomial([1 / (2 * k + 3) for k in range(terms)], s * s)
 
 
-@jax.custom_jvp
-def _series_log(x: Array) -> Array:
-    """log x from the bits of x = m 2^e, with m between √½ and √2."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
-    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52
-    m = jax.lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
-    s = (m - 1) / (m + 1)
-    value = exponent * LOG_2 + (2 * s + 2 * s * atanh_excess(s, 9))
-    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    return jnp.where((x > 0) & (x < jnp.inf), value, edge)
-
-
-@jax.custom_jvp
-def _series_log1p(x: Array) -> Array:
-    s = x / (2 + x)
-    return jnp.where(jnp.abs(s) < 0.17, 2 * s + 2 * s * atanh_excess(s, 9), _series_log(1 + x))
-
-
-_series_log.defjvps(lambda dx, _, x: dx / x)
-_series_log1p.defjvps(lambda dx, _, x: dx / (1 + x))
-
-
-def _vectorised(series: Callable[[Array], Array], native: Callable[[Array], Array]) -> Any:
-    """On a CPU, JAX 0.10 calls the C library for each logarithm, which stops the loop around it
-    from vectorising. For long arrays a series is several times faster, though slower to compile.
-    """
-
-    def function(x: Array) -> Array:
-        is_slow = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-        return series(x) if is_slow and jnp.size(x) >= 4096 else native(x)
-
-    return jax.jit(function)
-
-
-log, log1p = _vectorised(_series_log, jnp.log), _vectorised(_series_log1p, jnp.log1p)
-
-
 def safe_log(x: Array) -> Array:
     """log(x), with slope 0 at x = 0, so that an unused -inf puts no NaN into a gradient."""
-    return jnp.where(x == 0, -jnp.inf, log(jnp.where(x == 0, 1.0, x)))
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1.0, x)))
 
 
 def safe_log1p(x: Array) -> Array:
     """log(1 + x), with slope 0 at x = -1."""
-    return jnp.where(x == -1, -jnp.inf, log1p(jnp.where(x == -1, 0.0, x)))
+    return jnp.where(x == -1, -jnp.inf, jnp.log1p(jnp.where(x == -1, 0.0, x)))
 
 
 def times_log(weight: Array, log_x: Array) -> Array:
@@ -94,7 +57,7 @@ def times_log(weight: Array, log_x: Array) -> Array:
 def log1mexp(x: Array) -> Array:
     """log(1 - exp(x)) for x <= 0."""
     near = x > -LOG_2
-    return jnp.where(near, safe_log(-jnp.expm1(x)), log1p(-jnp.exp(jnp.where(near, -1.0, x))))
+    return jnp.where(near, safe_log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
 
 
 def log_sum_exp(terms: Array) -> Array:
@@ -148,35 +111,20 @@ _STIRLING = [
 ]
 
 
-def _stirling_by_gammaln(x: Array) -> Array:
+@jax.custom_jvp
+def _stirling_error(x: Array) -> Array:
+    """log Γ(x + 1) - (x + ½) log x + x - ½ log 2π, for x > 0."""
     inverse, small = 1 / jnp.where(x > 10, x, 10.0), jnp.where(x > 10, 1.0, x)
     direct = gammaln(small + 1) - (small + 0.5) * jnp.log(small) + small - LOG_2PI / 2
     return jnp.where(x > 10, inverse * polynomial(_STIRLING, inverse * inverse), direct)
 
 
-def _stirling_by_series(x: Array) -> Array:
-    """Stirling's series at x + 8, and eight steps back.
-
-    A step is (x + ½) log(1 + 1 / x) - 1, itself a series of positive terms, so nothing cancels.
-    """
-    inverse = 1 / (x + 8)
-    total = inverse * polynomial(_STIRLING, inverse * inverse)
-    for k, terms in zip(range(7, 0, -1), [6, 6, 7, 7, 8, 10, 15], strict=True):
-        total += atanh_excess(1 / (2 * x + (2 * k + 1)), terms)
-    first = (x + 0.5) * log(1 + 1 / x) - 1
-    return total + jnp.where(x < 2, first, atanh_excess(1 / (2 * x + 1), 10))
-
-
-@jax.custom_jvp
-def _stirling_error(x: Array) -> Array:
-    """log Γ(x + 1) - (x + ½) log x + x - ½ log 2π, for x > 0."""
-    return _vectorised(_stirling_by_series, _stirling_by_gammaln)(x)
-
-
 def _stirling_slope(x: Array) -> Array:
     inverse, small = 1 / jnp.where(x > 10, x, 10.0), jnp.where(x > 10, 1.0, x)
     series = polynomial([-(2 * k + 1) * c for k, c in enumerate(_STIRLING)], inverse * inverse)
-    return jnp.where(x > 10, inverse * inverse * series, digamma(small) - log(small) + 0.5 / small)
+    return jnp.where(
+        x > 10, inverse * inverse * series, digamma(small) - jnp.log(small) + 0.5 / small
+    )
 
 
 stirling_error = jax.jit(_stirling_error)
@@ -186,18 +134,18 @@ _stirling_error.defjvps(lambda dx, _, x: _stirling_slope(x) * dx)
 def log_factorial_remainder(x: Array) -> Array:
     """log Γ(x + 1) - x log x + x, which grows only as ½ log x and is 0 at 0."""
     safe = jnp.where(x == 0, 1.0, x)
-    return jnp.where(x == 0, 0.0, stirling_error(safe) + (LOG_2PI + log(safe)) / 2)
+    return jnp.where(x == 0, 0.0, stirling_error(safe) + (LOG_2PI + jnp.log(safe)) / 2)
 
 
 def log_gamma(x: Array) -> Array:
     """log Γ(x) for x > 0, from parts that the functions here share and that vectorise."""
-    return stirling_error(x) + (x - 0.5) * log(x) - x + LOG_2PI / 2
+    return stirling_error(x) + (x - 0.5) * jnp.log(x) - x + LOG_2PI / 2
 
 
 def _compare(count: Array, mean: Array, log_mean: Array, gap: Array) -> tuple[Array, ...]:
     near = jnp.abs(gap) < 0.1 * (count + mean)
     s = jnp.where(near, gap, 0.0) / jnp.where(near, count + mean, 1.0)
-    return near, s, atanh_excess(s, 8), log_mean - log(jnp.where(count == 0, 1.0, count))
+    return near, s, atanh_excess(s, 8), log_mean - jnp.log(jnp.where(count == 0, 1.0, count))
 
 
 @jax.custom_jvp
@@ -244,7 +192,7 @@ def binomial_remainder(k: Array, m: Array) -> Array:
 def binomial_deviance(k: Array, m: Array) -> Callable[[Array, Array, Array, Array], Array]:
     """The rest of -`log_binomial`, as a function of p, q and their logarithms."""
     n = k + m
-    log_n = log(jnp.where(n == 0, 1.0, n))
+    log_n = jnp.log(jnp.where(n == 0, 1.0, n))
 
     def total(p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
         gap = k * q - m * p
@@ -270,12 +218,12 @@ def logistic_with_logs(u: Array) -> tuple[Array, Array, Array, Array]:
 
 def log_gamma_ratio(x: Array, shift: Array) -> Array:
     """log Γ(x + shift) - log Γ(x), accurate where x dwarfs the shift."""
-    growth = (x - 0.5) * log1p(shift / x) + shift * (log(x + shift) - 1)
+    growth = (x - 0.5) * jnp.log1p(shift / x) + shift * (jnp.log(x + shift) - 1)
     return growth + stirling_error(x + shift) - stirling_error(x)
 
 
 def log_beta(a: Array, b: Array) -> Array:
     """log B(a, b). JAX's `betaln` has only six digits at (0.5, 8)."""
-    entropy = (a - 0.5) * log1p(b / a) + (b - 0.5) * log1p(a / b)
+    entropy = (a - 0.5) * jnp.log1p(b / a) + (b - 0.5) * jnp.log1p(a / b)
     errors = stirling_error(a) + stirling_error(b) - stirling_error(a + b)
-    return (LOG_2PI - log(a + b)) / 2 - entropy + errors
+    return (LOG_2PI - jnp.log(a + b)) / 2 - entropy + errors

@@ -1,20 +1,21 @@
 """What every picture needs: axes, and labels that stay text."""
 
-from typing import Any, TypeAlias
+import importlib.util
+from typing import Any
+
+lazy import matplotlib.pyplot as plt
 
 from ..numerics.inputs import UnknownNameError, suggest
 
-Axes: TypeAlias = Any
+type Axes = Any
 
 
 def axes(ax: Axes) -> Axes:
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("bj.plot needs matplotlib: pip install matplotlib") from None
-    ax = pyplot.subplots(figsize=(6, 3.6), layout="constrained")[1]
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("bj.plot needs matplotlib: pip install matplotlib")
+    ax = plt.subplots(figsize=(6, 3.6), layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 

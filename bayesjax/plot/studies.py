@@ -7,7 +7,7 @@ from ..studies.coverage import Coverage
 from ..studies.normality import Normality
 from .canvas import Axes, axes, finish, plain, position
 
-_REGIONS = {"hpd": "HPD", "interval": "equal-tailed", "wald": "Wald"}
+_REGIONS = frozendict(hpd="HPD", interval="equal-tailed", wald="Wald")
 
 
 def normality(found: Normality, *, ax: Axes = None) -> Axes:

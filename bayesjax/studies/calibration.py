@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy import stats
 
 from ..decisions.prediction import simulate
 from ..inference.infer import infer
@@ -28,8 +29,6 @@ def simultaneous_band(count: int, bins: int, level: float) -> np.ndarray:
 
     They are binomial intervals, the narrowest that all hold together with probability 1 - level.
     """
-    from scipy import stats
-
     shares, numbers = np.arange(1, bins + 1) / bins, np.arange(count + 1)
     step = stats.poisson.pmf(numbers, count / bins)
     step = step[: np.flatnonzero(step > 1e-18)[-1] + 1]

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import pandas
 
 from ..distributions.base import Distribution
 from ..inference.infer import infer
@@ -62,8 +63,6 @@ class Coverage(Tabled):
 
     def to_pandas(self) -> Any:
         """A row for each truth, size and parameter, with the errors."""
-        import pandas
-
         return pandas.DataFrame(self._columns(errors=True))
 
     def summary(self) -> Table:
@@ -193,7 +192,9 @@ def _modelled(
         )
         errors = jnp.zeros(len(truth)).at[case.kept].set(jnp.where(best.ok, errors, 0.0))
         parts = map(case.layout.split, (truth, case.restore(best.point), errors))
-        each = map(judge, (post[name] for name in post.names), *(x.values() for x in parts))
+        each = map(
+            judge, (post[name] for name in post.names), *(x.values() for x in parts), strict=True
+        )
         found = jax.tree.map(lambda *x: flatten(x)[case.kept], *each)
         return found | {"no_wald": ~best.ok, "ok": post.ok & (best.ok | best.on_boundary)}
 

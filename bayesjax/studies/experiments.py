@@ -51,44 +51,46 @@ class _Family(NamedTuple):
     variance: Callable[[Array, Array], Array]  # one over the information in an observation
 
 
-_FAMILIES: dict[Any, _Family] = {
-    conjugate.binomial: _Family(
-        "successes",
-        "trials",
-        MASS,
-        BINARY,
-        lambda rng, p, n, _: rng.binomial(n.astype(int), p),
-        lambda s, n: s / n,
-        lambda p, _: p * (1 - p),
-    ),
-    conjugate.poisson: _Family(
-        "total",
-        "exposure",
-        POSITIVE,
-        COUNT,
-        lambda rng, rate, n, _: rng.poisson(n * rate),
-        lambda s, n: s / n,
-        lambda rate, _: rate,
-    ),
-    conjugate.exponential: _Family(
-        "total",
-        "n",
-        POSITIVE,
-        NONNEGATIVE,
-        lambda rng, rate, n, _: rng.gamma(n) / rate,
-        lambda s, n: n / s,
-        lambda rate, _: rate**2,
-    ),
-    conjugate.normal: _Family(
-        "mean",
-        "n",
-        FINITE,
-        FINITE,
-        lambda rng, mean, n, sd: rng.normal(mean, sd / n**0.5),
-        lambda s, n: s,
-        lambda x, sd: 0 * x + sd**2,
-    ),
-}
+_FAMILIES: frozendict[Any, _Family] = frozendict(
+    {
+        conjugate.binomial: _Family(
+            "successes",
+            "trials",
+            MASS,
+            BINARY,
+            lambda rng, p, n, _: rng.binomial(n.astype(int), p),
+            lambda s, n: s / n,
+            lambda p, _: p * (1 - p),
+        ),
+        conjugate.poisson: _Family(
+            "total",
+            "exposure",
+            POSITIVE,
+            COUNT,
+            lambda rng, rate, n, _: rng.poisson(n * rate),
+            lambda s, n: s / n,
+            lambda rate, _: rate,
+        ),
+        conjugate.exponential: _Family(
+            "total",
+            "n",
+            POSITIVE,
+            NONNEGATIVE,
+            lambda rng, rate, n, _: rng.gamma(n) / rate,
+            lambda s, n: n / s,
+            lambda rate, _: rate**2,
+        ),
+        conjugate.normal: _Family(
+            "mean",
+            "n",
+            FINITE,
+            FINITE,
+            lambda rng, mean, n, sd: rng.normal(mean, sd / n**0.5),
+            lambda s, n: s,
+            lambda x, sd: 0 * x + sd**2,
+        ),
+    }
+)
 
 
 def as_sizes(sizes: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.special import ndtr
 
 from ..inference.posterior import refuse_too_many
 from ..inference.summary import Table
@@ -157,7 +158,7 @@ def _can_shorten(case: Modelled, truth: Array, rows: int) -> bool:
     try:
         point = case.binding.from_free(0.1 * np.cos(np.arange(len(case.kept))))[0]
         return bool(map_rows(trace(compare, case.layout.size), flatten(point.values())[None])[0])
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return False
 
 
@@ -227,8 +228,6 @@ def _modelled(
 
 
 def _kolmogorov(standardised: Array) -> Array:
-    from scipy.special import ndtr
-
     levels, count = ndtr(np.sort(standardised, 1)), standardised.shape[1]
     return np.nanmax(abs(levels - (np.arange(count)[:, None] + 0.5) / count), (1, 2)) + 0.5 / count
 

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from jax.experimental import multihost_utils
+lazy from tqdm import tqdm
 
 from ..distributions.region import Region
 from ..inference.posterior import MAX_STORED
@@ -82,7 +84,7 @@ class _Programs:
     def _shared(self) -> Program | None:
         try:
             return self._trace(None) if self.over else None
-        except (TypeError, IndexError, ValueError):
+        except TypeError, IndexError, ValueError:
             return None
 
     def __getitem__(self, setting: int) -> Program:
@@ -91,8 +93,6 @@ class _Programs:
 
 def _require_agreement(*facts: Any) -> None:
     """Hosts that differed would mix their answers, or wait for each other for ever."""
-    from jax.experimental import multihost_utils
-
     leaves = (jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(facts))
     mark = zlib.crc32(b"".join(np.asarray(x).tobytes() for x in leaves))
     if np.ptp(multihost_utils.process_allgather(np.int64(mark))):
@@ -223,8 +223,6 @@ def study(
     >>> bj.study(jax.random.key(0), error, 10_000, over={"n": [5, 25]}).mean.round(2)
     array([0.05, 0.01])
     """
-    from tqdm import tqdm
-
     require_float64()
     key, grid, replicates = as_key(key), _grid(over), as_size(replicates, "replicates")
     settings = math.prod(map(len, grid.values()))

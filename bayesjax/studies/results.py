@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+lazy import pandas
 
 from ..inference.result import Result
 from ..inference.summary import Table, labels_of, side_by_side
@@ -35,7 +36,7 @@ class Tally:
         self.kept: list[np.ndarray] | None = None
         self.first: Any = None
 
-    def resumed(self, replicates: int, keep: bool) -> "Tally":
+    def resumed(self, replicates: int, keep: bool) -> Tally:
         """A copy with room for so many replicates."""
         new = copy.copy(self)
         for name in ["done", "failures", "centre", "sums", "squares", "listed"]:
@@ -153,8 +154,6 @@ class Study(Tabled):
 
     def to_pandas(self, replicates: bool = False) -> Any:
         """A row for each setting and quantity, or with `replicates` for each replicate."""
-        import pandas
-
         settings, labels = len(self.tally.done), labels_of(self.mean, len(self.shape))
         if replicates:
             count = self.failed.shape[-1]

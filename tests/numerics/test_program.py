@@ -73,7 +73,6 @@ def test_splitmix_streams_are_uniform_and_unrelated():
 
 
 def test_a_long_product_is_summed_rightly():
-    """JAX 0.10.2 miscompiles this shape on a CPU."""
     rng = np.random.default_rng(0)
     x, points = rng.normal(size=(20_000, 3)), rng.normal(size=(6, 3))
     found = map_rows(trace(lambda b: jnp.sum(jnp.matmul(x, b) ** 2), 3), points)

@@ -11,7 +11,6 @@ import functools
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +18,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+lazy from blackjax.adaptation.step_size import (
+    DualAveragingAdaptationState,
+    dual_averaging_adaptation,
+)
+lazy from blackjax.mcmc.hmc import HMCState
+lazy from tqdm import tqdm
 
 from ...models.target import Target
-from ...numerics.compiling import FUSING_OPTIONS, Compiled, can_fuse, fused, gather_without_scatter
 from ...numerics.devices import accelerators, on_each
 from ...numerics.inputs import Array
 from ...numerics.loops import on_cpu, select
@@ -70,31 +74,16 @@ class _Stage(NamedTuple):
     blocks: tuple[Block, ...]
 
 
+@jax.jit(static_argnums=0)
 def _advance(
-    rows: int,
-    fuse: bool,
-    target: Target,
-    stage: _Stage,
-    chain: _Chain,
-    count: Array,
-) -> tuple[_Chain, Array, Array]:
+    rows: int, target: Target, stage: _Stage, chain: _Chain, count: Array
+) -> tuple[_Chain, Array]:
     """Make `count` recorded transitions, into the first rows of a buffer."""
-    from blackjax.adaptation.step_size import DualAveragingAdaptationState as Tuning
-    from blackjax.adaptation.step_size import dual_averaging_adaptation
-    from blackjax.mcmc.hmc import HMCState
+    free_density = target.prepare()
 
-    def whitened(**overrides: Any) -> Callable[[Array], Array]:
-        free_density = target.prepare(**overrides)
-        return lambda z: free_density(stage.whitening.to_free(z))
+    def log_density(z: Array) -> Array:
+        return free_density(stage.whitening.to_free(z))
 
-    log_density = whitened(gather=gather_without_scatter)
-    first = stage.blocks[0]
-    inner = (
-        jax.grad(log_density) if first.is_hamiltonian or stage.modes is not None else log_density
-    )
-    fuse = fuse and first.positions is None and not first.programs
-    if not (fuse := fuse and can_fuse(inner, chain.position)):
-        log_density = whitened()
     (thin, modes), acceptance = stage.settings[:2].astype(int), stage.settings[2:]
     key, adapting = fast_key(chain.key[:-1]), acceptance[0] > 0
     kernel = sweep(stage.blocks, log_density, stage.whitening)
@@ -113,47 +102,31 @@ def _advance(
         row = jnp.concatenate([extras, info.acceptance_rate, state.position, state.logdensity_grad])
         return state, tuning, diverged, lax.dynamic_update_index_in_dim(buffer, row, i // thin, 0)
 
-    def loop(carry: Any) -> Any:
-        return lax.fori_loop(0, count * thin, transition, carry)
-
     state = HMCState(chain.position, chain.scalars[0], chain.gradient)
     buffer = jnp.zeros((rows, len(STATISTICS) + len(acceptance) + 2 * len(chain.position)))
-    carry = state, Tuning(*chain.scalars[1:].reshape(5, -1)), jnp.array(False), buffer
-    (state, tuning, _, buffer), witness = fused(loop, carry) if fuse else (loop(carry), None)
+    carry = (
+        state,
+        DualAveragingAdaptationState(*chain.scalars[1:].reshape(5, -1)),
+        jnp.array(False),
+        buffer,
+    )
+    state, tuning, _, buffer = lax.fori_loop(0, count * thin, transition, carry)
     scalars = jnp.concatenate([state.logdensity[None], *tuning])
     next_key = jnp.concatenate([chain.key[:-1], chain.key[-1:] + count * thin])
-    return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer, witness
+    return _Chain(state.position, state.logdensity_grad, scalars, next_key), buffer
 
 
-_advance_one = Compiled(_advance, static_argnums=(0, 1), **FUSING_OPTIONS)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _advance_all(
     rows: int, mesh: Any, target: Target, stage: _Stage, chains: _Chain, count: Array
 ) -> tuple[_Chain, Array]:
     def on_device(shared: tuple[Target, _Stage, Array], chains: _Chain) -> tuple[_Chain, Array]:
         def one(chain: _Chain) -> tuple[_Chain, Array]:
-            return _advance(rows, False, *shared[:2], chain, shared[2])[:2]
+            return _advance(rows, *shared[:2], chain, shared[2])
 
         return lax.map(one, chains) if on_cpu() else jax.vmap(one)(chains)
 
     return on_each(mesh, on_device, (target, stage, count), chains)
-
-
-_unfusable: weakref.WeakSet = weakref.WeakSet()
-
-
-def _compile(rows: int, target: Target, stage: _Stage, chain: _Chain) -> bool:
-    """Compile the loop before the threads need it, and say whether XLA accepted it fused."""
-    if target.program.code not in _unfusable:
-        try:
-            _advance_one(rows, True, target, stage, chain, 0)
-            return True
-        except jax.errors.JaxRuntimeError:
-            _unfusable.add(target.program.code)
-    _advance_one(rows, False, target, stage, chain, 0)
-    return False
 
 
 class Host:
@@ -163,11 +136,10 @@ class Host:
         self.pool = concurrent.futures.ThreadPoolExecutor(min(chains, os.cpu_count() or 1))
         self.stop, self.progress = threading.Event(), progress
         self.bar: Any = None
-        self.fuse = False
         self.began, self.done, self.total, self.label = time.perf_counter(), 0, 0, ""
         self.seconds_each = np.inf
 
-    def __enter__(self) -> "Host":
+    def __enter__(self) -> Host:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -181,8 +153,6 @@ class Host:
 
     def _show(self) -> None:
         if self.bar is None and self.progress and time.perf_counter() - self.began > 2:
-            from tqdm import tqdm
-
             self.bar = tqdm(total=self.total, desc=self.label, leave=False)
         if self.bar is not None:
             if self.bar.desc != self.label or self.done < self.bar.n:
@@ -198,7 +168,7 @@ class Host:
         while left and not self.stop.is_set():
             size = int(np.clip(_SECONDS_PER_CALL / pace, 1, min(left, rows)))
             began = time.perf_counter()
-            chain, buffer, *_ = step(chain, size)
+            chain, buffer = step(chain, size)
             pieces.append(np.asarray(buffer)[..., :size, :columns].copy())
             self.seconds_each = pace = (time.perf_counter() - began) / size
             left, self.done = left - size, self.done + pieces[-1][..., 0].size
@@ -215,9 +185,9 @@ class Host:
         groups = [_Chain(*parts) for parts in zip(*chains, strict=True)] if apart else [chains]
         step = functools.partial(_advance_all, rows, mesh, target, stage)
         if apart:
+            step = functools.partial(_advance, rows, target, stage)
             if self.done == 0:
-                self.fuse = _compile(rows, target, stage, groups[0])
-            step = functools.partial(_advance_one, rows, self.fuse, target, stage)
+                step(groups[0], 0)  # compiled once, before the threads need it
         futures = [self.pool.submit(self._drive, step, x, count, rows, columns) for x in groups]
         while concurrent.futures.wait(futures, timeout=0.1).not_done:
             self._show()

@@ -11,12 +11,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import blackjax
+lazy from blackjax.mcmc.proposal import safe_energy_diff, static_binomial_sampling
+lazy from blackjax.mcmc.random_walk import RWState, build_rmh
 
 from ...numerics.inputs import Array
 from ...numerics.program import Program
 from ..whitening import Whitening
 
-LogDensityFn = Callable[[Array], Array]
+type LogDensityFn = Callable[[Array], Array]
 
 
 class Record(NamedTuple):
@@ -26,7 +29,7 @@ class Record(NamedTuple):
     acceptance_rate: Array
 
 
-Transition = Callable[[Array, Any, Array], tuple[Any, Record]]
+type Transition = Callable[[Array, Any, Array], tuple[Any, Record]]
 
 
 def _record(state: Any, info: Any) -> tuple[Any, Record]:
@@ -53,8 +56,6 @@ def _rotating_integrator(log_density: LogDensityFn, _: Any) -> Callable[[Any, Ar
 
 def hmc(key: Array, state: Any, log_density: LogDensityFn, step_size: Array) -> tuple[Any, Any]:
     """About a quarter turn, after which a draw from a normal law is independent of the last."""
-    import blackjax
-
     length_key, key = jax.random.split(key)
     jitter, rounding = jax.random.uniform(length_key, (2,))
     angle = jnp.pi * (0.42 + 0.16 * jitter)
@@ -65,8 +66,6 @@ def hmc(key: Array, state: Any, log_density: LogDensityFn, step_size: Array) -> 
 
 
 def nuts(key: Array, state: Any, log_density: LogDensityFn, step_size: Array) -> tuple[Any, Any]:
-    import blackjax
-
     kernel = blackjax.nuts.build_kernel()
     return _record(*kernel(key, state, log_density, step_size, jnp.ones_like(state.position)))
 
@@ -74,8 +73,6 @@ def nuts(key: Array, state: Any, log_density: LogDensityFn, step_size: Array) ->
 def _hastings(
     key: Array, state: Any, log_density: LogDensityFn, propose: Any, log_proposal: Any = None
 ) -> tuple[Any, Record]:
-    from blackjax.mcmc.random_walk import RWState, build_rmh
-
     before = RWState(state.position, state.logdensity)
     after, info = build_rmh()(key, before, log_density, propose, log_proposal)
     record = Record(jnp.nan, jnp.array(False), 1, info.acceptance_rate)
@@ -91,7 +88,7 @@ def metropolis(key: Array, state: Any, log_density: LogDensityFn, step_size: Arr
     return _hastings(key, state, log_density, propose)
 
 
-KERNELS = {"hmc": hmc, "nuts": nuts, "metropolis": metropolis}
+KERNELS = frozendict(hmc=hmc, nuts=nuts, metropolis=metropolis)
 
 
 class Block(eqx.Module):
@@ -175,9 +172,6 @@ def jump(key: Array, state: Any, log_density: LogDensityFn, modes: Array, count:
     The pair is drawn without regard to the state, so the proposal is symmetric, and the chain
     spends time in each mode by its true mass, not by an estimate of it.
     """
-    import blackjax
-    from blackjax.mcmc.proposal import safe_energy_diff, static_binomial_sampling
-
     pair_key, key = jax.random.split(key)
     first, second = jax.random.uniform(pair_key, (2,))
     origin = (first * count).astype(int)

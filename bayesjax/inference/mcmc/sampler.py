@@ -37,7 +37,7 @@ class Request(NamedTuple):
     progress: bool = True
     ess: float = MIN_ESS
 
-    def checked(self, target: Target) -> "Request":
+    def checked(self, target: Target) -> Request:
         chains, draws = as_size(self.chains, "chains"), as_size(self.draws, "draws", 10)
         refuse_too_many(chains * draws, target.free.size, "mcmc")
         rate = self.target_accept
@@ -212,7 +212,7 @@ def run_plans(
     return _with_evidence(key, target, post, run) if request.evidence else post
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jax.jit(static_argnums=(0, 1, 2, 3))
 def _run_traced(
     shell: Plan,
     chains: int,
@@ -260,7 +260,7 @@ def _curvature_shape(target: Target, x: Array) -> Array:
 def _is_differentiable(problem: Problem) -> bool:
     try:
         jax.eval_shape(_curvature_shape, problem.target, problem.start)
-    except (ValueError, TypeError, NotImplementedError):
+    except ValueError, TypeError, NotImplementedError:
         return False
     return True
 
