@@ -50,9 +50,9 @@ from .latent.series import AR1, RandomWalk
 from .latent.smoothed import Smoothed
 from .latent.smoothing import smooth
 from .models.densities import fisher_information, log_prior
-from .models.glm import glm
 from .models.model import Flat, Jeffreys, LogDensity, Model
 from .numerics.estimate import Estimate
+from .regression.glm import glm
 from .studies.calibration import calibration
 from .studies.coverage import coverage
 from .studies.normality import asymptotic_normality

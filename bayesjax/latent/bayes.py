@@ -16,12 +16,12 @@ from ..inference.posterior import Posterior, refuse_too_many
 from ..inference.result import InferenceWarning
 from ..models.binding import Layout, flatten
 from ..models.data import fingerprint
-from ..models.glm import COEFFICIENTS, default_prior
 from ..models.model import Params
 from ..models.proposals import keys_from, random_words
 from ..numerics.blocks import matmul
 from ..numerics.inputs import POSITIVE, Array, checked, namespace, require
 from ..numerics.rows import map_rows
+from ..regression.glm import COEFFICIENTS, default_prior
 from .counts import Counts, estimate_counts
 from .design import MixedDesign
 from .estimation import likelihood

@@ -6,9 +6,9 @@ import equinox as eqx
 import numpy as np
 lazy from scipy.linalg import block_diag
 
-from ..models.formula import independent_root
 from ..numerics.blocks import matmul
 from ..numerics.inputs import Array
+from ..regression.design import independent_root
 from .factors import Factor, Grouped, NewRows
 from .gaussian import Reduction, Serial
 from .structure import Structure, arrange, build
@@ -37,13 +37,13 @@ def _standardise_factor(grouped: Grouped, scale: Array) -> tuple[Array, Array]:
 
 
 def order_in_time(codes: Array, times: Array) -> Serial:
-    """AR(1) residuals within groups, at some times, or by default in the order of the rows."""
-    order = np.argsort(codes, kind="stable") if times is None else np.lexsort([times, codes])
+    """AR(1) residuals within groups, at some times."""
+    order = np.lexsort([times, codes])
     follows = codes[order][1:] == codes[order][:-1]
     later, earlier = order[1:][follows], order[:-1][follows]
     if not len(later):
         raise ValueError("AR(1) residuals need a group with more than one row.")
-    steps = np.ones(len(later)) if times is None else times[later] - times[earlier]
+    steps = times[later] - times[earlier]
     if not steps.all():
         i = steps.argmin()
         raise ValueError(f"Rows {earlier[i]} and {later[i]} have the same group and the same time.")

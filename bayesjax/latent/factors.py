@@ -1,35 +1,53 @@
 """Grouping factors: from columns of labels to codes, and back."""
 
-from collections.abc import Container, Sequence
+import contextlib
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-lazy import narwhals
 lazy import pandas
 
-from ..numerics.inputs import Array, UnknownNameError, suggest
+from ..numerics.inputs import Array
+from ..regression.columns import Column
+from ..regression.labels import check_spelling, near_duplicates, two_spellings
 from .variances import mask
 
 
-def as_labels(column: Any, name: str) -> Any:
+def group_labels(column: Column, name: str, declared: Container[str] = ()) -> Any:
     """A column of anything as a pandas Categorical. Numbers and dates are labels too."""
-    if narwhals.dependencies.is_polars_series(column):
-        column = column.to_numpy()
-    if np.ndim(column) != 1:
-        raise ValueError(f"The groups {name!r} must be one column of labels.")
-    series = pandas.Series(getattr(column, "array", column), copy=False)
-    if isinstance(series.dtype, pandas.CategoricalDtype):
-        return series.array
-    codes, levels = pandas.factorize(series, sort=True)
-    return pandas.Categorical.from_codes(codes, levels, validate=False)
+    if column.missing.any():
+        raise ValueError(
+            f"The groups {name!r} have a missing label in row {column.missing.argmax()}."
+        )
+    if column.kind == "text" and name not in declared:
+        check_spelling(column.values, name)
+    return column.labels()
 
 
-def label_columns(frame: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The grouping columns, under names that no formula can use."""
-    known = {str(name): name for name in getattr(frame, "columns", frame)}
-    for name in set(names) - set(known):
-        raise UnknownNameError(f"There is no column {name!r}.{suggest(name, known)}")
-    return {f"|{name}": as_labels(frame[known[name]], name) for name in names}
+def _meaning(label: Any) -> Any:
+    """What labels of different types share if they are written alike, as 308 and "308" are."""
+    label = str(label) if isinstance(label, bool) else label
+    with contextlib.suppress(TypeError, ValueError):
+        return float(label)
+    with contextlib.suppress(TypeError, ValueError):
+        return pandas.Timestamp(label).tz_localize(None)
+    return str(label)
+
+
+def _check_unseen(known: list[Any], column: Column, name: str, is_declared: bool) -> None:
+    """Refuse a new label that may be a known one, in another spelling or of another type."""
+    unseen = set(column.labels().unique().tolist()) - set(known)
+    if unseen and column.kind == "text" and not is_declared:
+        for pair in near_duplicates([*known, *unseen]):
+            if pair[1] in unseen and type(pair[0]) is type(pair[1]):
+                raise two_spellings(name, *pair)
+    for kind in set(map(type, unseen)):
+        others = {_meaning(x): x for x in known if type(x) is not kind}
+        for label in (x for x in unseen if type(x) is kind and _meaning(x) in others):
+            raise TypeError(
+                f"The groups {name!r} had the label {others[_meaning(label)]!r} in the fit, so "
+                f"{label!r} would count as a new group. Convert it."
+            )
 
 
 def _used(codes: Array, count: int) -> tuple[Array, Array]:
@@ -80,22 +98,19 @@ class Levels:
             else [":".join(map(str, x)) for x in zip(*columns, strict=True)]
         )
 
-    def find(self, columns: Sequence[Any], name: str) -> Array:
+    def find(self, columns: Mapping[str, Column], declared: Container[str] = ()) -> Array:
         """The group of each new row, or -1."""
-        for part, column in zip(self.parts, columns, strict=True):
-            kinds = [
-                pandas.Index(x).inferred_type == "string"
-                for x in (part, np.asarray(column.categories))
-            ]
-            if kinds[0] != kinds[1]:
-                raise TypeError(
-                    f"The groups {name!r} were {'text' if kinds[0] else 'not text'} in the fit, as "
-                    f"{part[0]!r} is, so {column[0]!r} would count as a new group. Convert it."
-                )
-        known, given = (
-            pandas.MultiIndex.from_arrays([*map(np.asarray, x)]) for x in (self.parts, columns)
+        known, given = [], []
+        for part, (name, column) in zip(self.parts, columns.items(), strict=True):
+            codes, levels = pandas.factorize(part)
+            levels, labels = pandas.Index(levels).tolist(), group_labels(column, name, declared)
+            _check_unseen(levels, column, name, name in declared)
+            position = {label: i for i, label in enumerate(levels)}
+            known.append(codes)
+            given.append(np.array([position.get(x, -1) for x in labels.categories])[labels.codes])
+        return pandas.MultiIndex.from_arrays(known).get_indexer(
+            pandas.MultiIndex.from_arrays(given)
         )
-        return known.get_indexer(given)
 
 
 class Factor(NamedTuple):

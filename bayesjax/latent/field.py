@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..models.glm import LINKS, Family
 from ..numerics.inputs import Array
 from ..numerics.loops import select
 from ..numerics.special import softplus
+from ..regression.glm import LINKS, Family
 
 _MAX_STEPS = 200
 

@@ -11,9 +11,10 @@ from ..distributions.base import Distribution
 from ..distributions.real import Normal, StudentT
 from ..inference.result import Result
 from ..inference.summary import Report, Table
-from ..models.glm import Family
 from ..numerics.inputs import Array, UnknownNameError, is_traced, namespace, on_host, suggest
 from ..numerics.newton import Status
+from ..regression.glm import Family
+from ..regression.labels import clean
 from .estimation import Estimates
 from .factors import Factor, Levels, free_name
 
@@ -39,7 +40,7 @@ class Effects(eqx.Module):
         return np.array(self.mean, dtype, copy=copy)
 
     def __getitem__(self, label: Any) -> Array:
-        if label not in (labels := self.labels):
+        if (label := clean(label)) not in (labels := self.labels):
             raise UnknownNameError(f"There is no group {label!r}.{suggest(label, labels[:1000])}")
         return self.mean[..., labels.index(label), :]
 
@@ -66,7 +67,8 @@ class Description:
     rows: int
     names: tuple[str, ...]
     factors: tuple[Factor, ...]
-    nodes: int = 1
+    nodes: int
+    coding: str  # of a response of labels
 
 
 class SearchDiagnostics(eqx.Module):
@@ -265,7 +267,12 @@ class MixedFit(Result):
             f"Pr(>|{letter}|)": 2 * stdtr(df, -abs(coef / se)),
         }
         name = "REML criterion" if about.method == "reml" else "-2 log likelihood"
-        title = [f"{kind}: {self._status()}", about.formula, f"{name}: {self.criterion:.4f}"]
+        title = [
+            f"{kind}: {self._status()}",
+            about.formula,
+            about.coding,
+            f"{name}: {self.criterion:.4f}",
+        ]
         notes = ["The fit is singular: a variance is 0, or a correlation ±1."] * bool(self.singular)
         fixed = Table("Fixed effects", list(self.names), columns, notes + self.problems)
         return Report([*filter(None, title)], [self._variance_table(), fixed])

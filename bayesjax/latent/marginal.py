@@ -13,12 +13,12 @@ from ..distributions.supports import Interval, Support
 from ..inference.modes import Mode, mle
 from ..inference.result import Result
 from ..models.data import Data
-from ..models.formula import independent_root
 from ..models.model import Flat, LogDensity, Params, call
 from ..numerics.estimate import show
 from ..numerics.inputs import FINITE, Array, ArrayLike, as_float, checked, is_traced
 from ..numerics.linalg import cholesky, solve_lower
 from ..numerics.special import LOG_2PI
+from ..regression.design import independent_root
 
 MAX_ROWS = 5000
 

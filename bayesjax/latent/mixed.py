@@ -12,7 +12,6 @@ from ..distributions.base import Distribution
 from ..distributions.region import Region
 from ..inference.posterior import Posterior
 from ..models.data import fingerprint
-from ..models.glm import Family
 from ..numerics.inputs import (
     COUNT,
     FINITE,
@@ -26,6 +25,7 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
+from ..regression.glm import Family
 from .bayes import full_bayes
 from .counts import DEFAULT_NODES, Counts, estimate_counts
 from .design import MixedDesign
@@ -123,7 +123,7 @@ class MixedModel(eqx.Module):
                 fingerprint(y),
             )
         names = design.rows, design.names, design.factors, counts.nodes if counts else 1
-        about = Description(self.recipe.formula, chosen, self.family, *names)
+        about = Description(self.recipe.formula, chosen, self.family, *names, self.recipe.coding)
         found, error, mark = jax.tree.map(on_host, (found, error, mark))
         return MixedFit.of(found, error, mark, about)._warn()
 
@@ -137,7 +137,7 @@ class MixedModel(eqx.Module):
         """The distribution of a new observation at each row, or of its expected value.
 
         It carries the joint uncertainty of the fixed and the group effects. A label that the fit
-        did not see is a new group, as is every row if the frame lacks that column.
+        did not see is a new group.
 
         Args:
             fit: From `fit`, whose variances count as known, or from `posterior`.
@@ -148,7 +148,7 @@ class MixedModel(eqx.Module):
         rows = (
             self.design.own_rows(self.trials)
             if frame is None
-            else self.recipe.read(frame, self.design.factors)
+            else self.recipe.read(frame, self.design.factors, kind == "mean")
         )
         if isinstance(fit, Posterior):
             return from_posterior(self.design, self.family, rows, fit, kind == "mean")

@@ -13,9 +13,9 @@ from ..distributions.draws import unchecked_draws
 from ..distributions.predictive import Predictive
 from ..distributions.real import Normal
 from ..inference.posterior import Posterior, refuse_too_many
-from ..models.glm import Family
 from ..numerics.blocks import invert
 from ..numerics.inputs import Array, namespace, on_host
+from ..regression.glm import Family
 from .design import MixedDesign
 from .elimination import Roots
 from .factors import NewRows, free_name

@@ -5,42 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from ..models.formula import (
-    Design,
-    argument_column,
-    as_rows,
-    named_columns,
-    new_arguments,
-    read_columns,
-)
-from ..numerics.inputs import COUNT, FINITE, POSITIVE, checked
-from .factors import Factor, Grouped, Levels, NewRows, as_labels, encode_groups, label_columns
-from .syntax import Term
+from ..numerics.inputs import COUNT, FINITE, POSITIVE, Array, UnknownNameError, checked
+from ..regression.columns import Column, read_column
+from ..regression.design import Design
+from ..regression.frames import Frame, Table, no_column
+from ..regression.functions import check_size
+from ..regression.response import RowArguments
+from .factors import Factor, Grouped, Levels, NewRows, encode_groups, group_labels
+from .syntax import Term, declared_groups
+
+# A factor's covariance matrix has about half the square of this many parameters.
+MAX_TERMS = 32
 
 
 class Recipe:
-    """What turns new rows into a design. It is compared by identity."""
+    """What turns new rows into a design. It is compared by identity.
 
-    def __init__(self, formula: str, fixed: Design | None, arguments: dict[str, Any]) -> None:
-        self.formula, self.fixed, self.arguments = formula, fixed, arguments
+    A model that was made from arrays has no formula and no `fixed` terms.
+    """
+
+    def __init__(
+        self, formula: str, fixed: Design | None, arguments: RowArguments, coding: str
+    ) -> None:
+        self.formula, self.fixed, self.arguments, self.coding = formula, fixed, arguments, coding
         self.groups: dict[str, tuple[tuple[str, ...], list[Design | None]]] = {}
+        self.declared = declared_groups(formula)
 
-    def add(self, terms: Sequence[Term], table: Any) -> list[Grouped]:
+    def add(self, terms: Sequence[Term], table: Table) -> list[Grouped]:
         """The factors of some terms. Terms with the same groups share a factor."""
         merged: dict[frozenset[str], list[Term]] = {}
         for term in terms:
             merged.setdefault(frozenset(term.grouping), []).append(term)
         return [self._add_factor(shared, table) for shared in merged.values()]
 
-    def _add_factor(self, terms: Sequence[Term], table: Any) -> Grouped:
+    def _add_factor(self, terms: Sequence[Term], table: Table) -> Grouped:
         name, designs, blocks, values = ":".join(terms[0].grouping), [], [], []
         names: list[str] = []
         for term in terms:
-            design, x = (
-                (None, np.ones((len(table), 1)))
-                if term.text == "1"
-                else Design.fit(term.text, table)[:2]
-            )
+            design = None if term.text == "1" else Design(term.text, table)
+            x = design.fit(table, MAX_TERMS)[0] if design else np.ones((len(table), 1))
             own = design.names if design else ("Intercept",)
             if not own or set(own) & set(names):
                 found = f"{sorted(set(own) & set(names))} twice" if own else "no column"
@@ -53,82 +56,77 @@ class Recipe:
             values.append(x.T)
             blocks += [len(own)] if term.correlated else [1] * len(own)
         self.groups[name] = terms[0].grouping, designs
-        codes, parts = encode_groups([table[f"|{x}"].array for x in terms[0].grouping])
+        labels = [group_labels(table[x], x, self.declared) for x in terms[0].grouping]
+        codes, parts = encode_groups(labels)
         factor = Factor(name, tuple(names), tuple(blocks), Levels(parts))
         return Grouped(factor, codes, np.concatenate(values))
 
-    def apply(self, factor: Factor, table: Any) -> Grouped:
-        """A factor at new rows. Without its columns of labels, every group is new."""
+    def _group(self, factor: Factor, table: Table) -> Grouped:
+        """A factor at new rows."""
         grouping, designs = self.groups[factor.name]
+        for name in (x for x in grouping if x not in table.columns):
+            raise UnknownNameError(
+                f"{no_column(name, table.available)} For a new group, give that column a label "
+                f"that the fit did not see, as in {{{name!r}: 'new'}}."
+            )
         values = [x.apply(table)[0].T if x else np.ones((1, len(table))) for x in designs]
-        codes = np.full(len(table), -1)
-        if all(f"|{x}" in table for x in grouping):
-            codes = factor.levels.find([table[f"|{x}"].array for x in grouping], factor.name)
+        codes = factor.levels.find({x: table[x] for x in grouping}, self.declared)
         return Grouped(factor, codes, np.concatenate(values))
 
-    def read(self, frame: Any, factors: Sequence[Factor]) -> NewRows:
-        """New rows. Without their columns of trials and weights, each has 1."""
+    def read(self, frame: Any, factors: Sequence[Factor], mean: bool) -> NewRows:
+        """New rows. Their `mean` does not depend on their weights."""
+        unused = ["weights"] if mean else []
         if self.fixed is None:
-            return _recode(read_arrays(*frame), factors)
-        frame = as_rows(frame)
-        known = {str(name) for name in getattr(frame, "columns", frame)}
-        names = {x for grouping, _ in self.groups.values() for x in grouping if x in known}
-        texts = [
-            self.fixed.text,
-            *(x.text for _, designs in self.groups.values() for x in designs if x),
-        ]
-        extra = named_columns(frame, **new_arguments(frame, self.arguments)) | label_columns(
-            frame, [*names]
-        )
-        x, offset = self.fixed.apply(table := read_columns(frame, texts, "error", extra))
-        trials = argument_column(table, "trials", None)
+            x, groups, *rest = frame
+            x, offset = read_matrix(x), 0.0
+            grouped = [_recode(factor, groups, len(x)) for factor in factors]
+            frame = Frame.of_new_rows({"": np.arange(len(x)), **dict(*rest)})
+            table = self.arguments.read(frame, [""], unused)
+        else:
+            names = set(self.fixed.columns)
+            for grouping, designs in self.groups.values():
+                names.update(grouping, *(design.columns for design in designs if design))
+            table = self.arguments.read(Frame.of_new_rows(frame), names, unused)
+            x, offset = self.fixed.apply(table)
+            grouped = [self._group(factor, table) for factor in factors]
+        trials = table.arguments.get("trials")
         return NewRows(
             x,
-            [self.apply(factor, table) for factor in factors],
-            checked(offset + argument_column(table, "offset", 0.0), "The offset", FINITE),
-            checked(argument_column(table, "weights", 1.0), "weights", POSITIVE),
+            grouped,
+            checked(offset + table.arguments.get("offset", 0.0), "The offset", FINITE),
+            checked(table.arguments.get("weights", 1.0), "weights", POSITIVE),
             None if trials is None else checked(trials, "trials", COUNT),
         )
 
 
-def _recode(rows: NewRows, factors: Sequence[Factor]) -> NewRows:
-    """Rows from arrays, with the codes of a fit."""
-    given, groups = {each.factor.name: each for each in rows.groups}, []
-    for factor in factors:
-        own = given.get(factor.name)
-        if own is None or own.values.shape != (len(factor.terms), len(rows.x)):
-            raise ValueError(
-                f"groups needs {factor.name!r} as in the fit, with a label for each row."
-            )
-        labels = as_labels(own.factor.levels.parts[0][own.codes], factor.name)
-        groups.append(Grouped(factor, factor.levels.find([labels], factor.name), own.values))
-    return rows._replace(groups=groups)
+def _recode(factor: Factor, groups: Mapping[str, Any], rows: int) -> Grouped:
+    """A factor at new rows that are given as arrays."""
+    entries = {str(name): entry for name, entry in groups.items()}
+    if factor.name in entries:
+        labels, z, _ = read_entry(factor.name, entries[factor.name])
+        if z.shape == (len(factor.terms), rows):
+            return Grouped(factor, factor.levels.find({factor.name: labels}), z)
+    raise ValueError(f"groups needs {factor.name!r} as in the fit, with a label for each row.")
 
 
-def read_arrays(x: Any, groups: Mapping[str, Any]) -> NewRows:
-    """Rows with factors from `{name: labels}` for intercepts, or `{name: (labels, columns)}`."""
-    if not isinstance(groups, Mapping):
-        raise TypeError("groups must be a dict such as {'g': labels} or {'g': (labels, columns)}.")
-    found = []
-    for name, entry in groups.items():
-        has_columns = isinstance(entry, tuple) and len(entry) == 2 and np.ndim(entry[0]) == 1
-        labels = as_labels(entry[0] if has_columns else entry, name)
-        if (labels.codes < 0).any():
-            raise ValueError(
-                f"The groups {name!r} have a missing label in row {labels.codes.argmin()}."
-            )
-        z = (
-            np.asarray(checked(entry[1], f"The columns of {name!r}", FINITE))
-            if has_columns
-            else np.ones(len(labels))
-        )
-        if len(z) != len(labels) or z.ndim > 2:
-            raise ValueError(f"{name!r} has {len(labels)} labels, but columns of shape {z.shape}.")
-        z, (codes, parts) = z.reshape(len(z), -1).T, encode_groups([labels])
-        terms = tuple(f"z{j}" for j in range(len(z))) if has_columns else ("Intercept",)
-        found.append(Grouped(Factor(str(name), terms, (len(z),), Levels(parts)), codes, z))
+def read_entry(name: str, entry: Any) -> tuple[Column, Array, tuple[str, ...]]:
+    """The labels, (terms, rows) of values and the terms' names, from `labels` or `(labels, z)`."""
+    has_columns = isinstance(entry, tuple) and len(entry) == 2 and np.ndim(entry[0]) == 1
+    labels = read_column(entry[0] if has_columns else entry, name)
+    rows = len(labels.missing)
+    if not has_columns:
+        return labels, np.ones((1, rows)), ("Intercept",)
+    z = np.asarray(checked(entry[1], f"The columns of {name!r}", FINITE))
+    if len(z) != rows or z.ndim > 2:
+        raise ValueError(f"{name!r} has {rows} labels, but columns of shape {z.shape}.")
+    z = z.reshape(rows, -1).T
+    check_size(repr(name), len(z), rows, MAX_TERMS)
+    return labels, z, tuple(f"z{j}" for j in range(len(z)))
+
+
+def read_matrix(x: Any) -> Array:
     if (x := np.asarray(checked(x, "x", FINITE))).ndim not in (1, 2):
         raise ValueError(
             f"x must be a matrix with a row for each observation, not of shape {x.shape}."
         )
-    return NewRows(x.reshape(len(x), -1), found)
+    return x.reshape(len(x), -1)

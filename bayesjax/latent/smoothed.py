@@ -14,13 +14,13 @@ from ..distributions.predictive import Predictive
 from ..distributions.real import Normal
 from ..inference.posterior import Posterior, refuse_too_many
 from ..inference.result import Result
-from ..models.glm import Family
 from ..numerics.inputs import (
     COUNT,
     FINITE,
     NONNEGATIVE,
     Array,
     ArrayLike,
+    Domain,
     as_key,
     as_shape,
     as_size,
@@ -32,10 +32,11 @@ from ..numerics.inputs import (
 )
 from ..numerics.loops import batch_size, map_in_batches
 from ..numerics.newton import Status
+from ..regression.glm import Family
 from .hidden import Clock, Path, Scales
 from .prediction import through_link
 from .series import Series
-from .times import as_dates, as_times
+from .times import as_dates, as_times, by_calendar
 
 MAX_SKEW = 0.5
 
@@ -179,6 +180,8 @@ class Smoothed(Result):
     scales: Scales  # at each node
     clock: Clock  # without its gaps
     times: Array  # as numbers, or None for 0, 1, 2, …
+    trials: Array  # of every observation, or NaN if they varied
+    offset: Array  # the same
     family: Family = eqx.field(static=True)
     dated: bool = eqx.field(static=True)
 
@@ -204,6 +207,32 @@ class Smoothed(Result):
         """`n` joint draws of the series."""
         return self.latent.sample(key, as_size(n, "n"))
 
+    def _steps_ahead(self, steps: int) -> Array:
+        """The time from the last one to each of the next, going on by the series' own step."""
+        counts = np.arange(1.0, steps + 1)
+        if self.times is None:
+            return counts
+        times, xp = on_host(self.times), namespace(self.times)
+        gaps = xp.diff(times)
+        step = (times[-1] - times[0]) / xp.count_nonzero(gaps)
+        is_even = ((gaps == 0) | (abs(gaps - step) < 1e-5 * step)).all()
+        if self.dated and xp is np and (later := by_calendar(times, steps)) is not None:
+            return later - times[-1]
+        if xp is np and not is_even:
+            raise ValueError(
+                f"The times are uneven, with gaps from {gaps[gaps > 0].min():g} to {gaps.max():g}, "
+                "so the series has no step. Give those of the forecast as times=."
+            )
+        return require(is_even, counts * step, "")
+
+    def _carried(self, name: str, given: ArrayLike, domain: Domain) -> Array:
+        """The future trials or offset as a column: as given, or the constant one of the past."""
+        if given is None and not is_traced(given := getattr(self, name)) and np.isnan(given):
+            raise ValueError(
+                f"The {name} varied by point, so give {name}= for the future, or kind='latent'."
+            )
+        return checked(given, name, domain).reshape(-1, 1)
+
     def forecast(
         self,
         steps: int | None = None,
@@ -212,73 +241,60 @@ class Smoothed(Result):
         kind: Literal["observation", "mean", "latent"] = "observation",
         noise_sd: ArrayLike = None,
         trials: ArrayLike = None,
-        offset: ArrayLike = 0.0,
+        offset: ArrayLike = None,
     ) -> Distribution:
-        """The distribution at each of the next `steps` units of time, or at some later `times`.
+        """The distribution at each of the series' next `steps`, or at some later `times`.
+
+        A step is that of the series, such as a week or a month. Uneven times have none.
 
         Args:
             kind: Of an observation, of its mean, or of the series, which for counts is on the
                 scale of the link.
             noise_sd: Of the future observations. It is needed if the past ones each had their own.
-            trials: For a binomial, by default 1.
+            trials: For a binomial. They are needed unless the past ones were all the same.
+            offset: Likewise, for counts.
         """
         if kind not in ("observation", "mean", "latent"):
             raise ValueError(f"kind must be 'observation', 'mean' or 'latent', but is {kind!r}.")
         if (steps is None) == (times is None):
             raise TypeError("forecast takes either a number of steps or times=.")
         is_gaussian = self.family.name == "gaussian"
-        if (
-            is_gaussian
-            and kind == "observation"
-            and noise_sd is None
-            and self.noise_sd.ndim > np.ndim(self.ok)
-        ):
+        has_noise = is_gaussian and kind == "observation"
+        if has_noise and noise_sd is None and self.noise_sd.ndim > np.ndim(self.ok):
             raise ValueError(
                 "The noise varied by point, so give noise_sd= for the future, or kind='latent'."
             )
         noise_sd = None if noise_sd is None else checked(noise_sd, "noise_sd", NONNEGATIVE)
+        times = None if times is None else as_times(times)[0].reshape(-1)
+        count = as_size(steps, "steps") if times is None else len(times)
+        refuse_too_many(count, 64 * self.latent.weights.shape[-1], "forecast")
 
-        def one(found: Smoothed) -> Distribution:
-            ahead = (
-                np.arange(1.0, as_size(steps, "steps") + 1)
-                if times is None
-                else as_times(times)[0].reshape(-1) - on_host(found.end)
-            )
+        def one(fit: Smoothed) -> Distribution:
+            ahead = fit._steps_ahead(count) if times is None else times - on_host(fit.end)
             ahead = require(
                 ahead >= 0, ahead, "The distance of times from the last one must be 0 or more"
             )
-            refuse_too_many(len(ahead), 64 * len(found.latent.weights), "forecast")
-            mean, var = map(
-                on_host,
-                _ahead(
-                    found.clock,
-                    found.scales,
-                    found.latent.paths.last,
-                    found.latent.paths.last_cov,
-                    ahead,
-                ),
-            )
-            if is_gaussian and kind == "observation":
-                var = (
-                    var
-                    + (
-                        on_host(found.scales.noise)[None]
-                        if noise_sd is None
-                        else noise_sd.reshape(-1, 1)
-                    )
-                    ** 2
+            paths, weights = fit.latent.paths, fit.latent.weights
+            moments = _ahead(fit.clock, fit.scales, paths.last, paths.last_cov, ahead)
+            mean, var = map(on_host, moments)
+            if has_noise:
+                noise = (
+                    on_host(fit.scales.noise)[None] if noise_sd is None else noise_sd.reshape(-1, 1)
                 )
+                var = var + noise**2
             if is_gaussian or kind == "latent":
-                return _mixture(found.latent.weights, mean, var)
+                return _mixture(weights, mean, var)
             # Each node's normal law gets its own slice of an even grid of scores.
-            count = len(found.latent.weights)
-            scores = np.linspace(-6, 6, max(481 // count, 25) * count).reshape(-1, 1, count)
+            nodes = len(weights)
+            scores = np.linspace(-6, 6, max(481 // nodes, 25) * nodes).reshape(-1, 1, nodes)
             masses = np.exp(-(scores[:, 0] ** 2) / 2)
-            eta = (mean + checked(offset, "offset", FINITE).reshape(-1, 1))[None] + scores * var[
+            eta = (mean + fit._carried("offset", offset, FINITE))[None] + scores * var[None] ** 0.5
+            weights = (masses / masses.sum(0) * on_host(weights)[None]).reshape(-1)
+            size = (
                 None
-            ] ** 0.5
-            weights = (masses / masses.sum(0) * on_host(found.latent.weights)[None]).reshape(-1)
-            size = None if trials is None else checked(trials, "trials", COUNT)
+                if fit.trials is None and trials is None
+                else fit._carried("trials", trials, COUNT)
+            )
             return through_link(
                 self.family, eta.mT.reshape(len(weights), -1), weights, size, None, kind == "mean"
             )

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.supports import bounded, positive
-from ..models.glm import Family
 from ..numerics.inputs import (
     COUNT,
     FINITE,
@@ -28,6 +27,7 @@ from ..numerics.inputs import (
 )
 from ..numerics.newton import Status
 from ..numerics.weights import resample
+from ..regression.glm import Family
 from .field import Observed
 from .hidden import Clock, Hidden
 from .marginal import require_within
@@ -49,6 +49,15 @@ def _each_point(value: ArrayLike, name: str, domain: Domain, y: Array) -> Array:
     if array.ndim:
         array = namespace(array, y).where((array != array) & (y != y), 1.0, array)
     return on_host(checked(array, name, domain))
+
+
+def _if_constant(values: Array, y: Array) -> Array:
+    """The value that all observed points share, or NaN."""
+    if np.ndim(values) == 0:
+        return values
+    xp, seen = namespace(values, y), y == y
+    first = xp.asarray(values)[xp.argmax(seen)]
+    return xp.where(((values == first) | ~seen).all(), first, np.nan)
 
 
 def _clock(times: ArrayLike, y: Array, order: int) -> Clock:
@@ -269,6 +278,8 @@ def smooth(
         found,
         clock,
         times,
+        _if_constant(hidden.counts and hidden.counts.trials, hidden.y),
+        _if_constant(hidden.offset, hidden.y),
         kind,
         dated,
     )._warn()

@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-from ..models.formula import mask_quoted
+from ..regression.formula import has_bar, mask_quoted
+
+_NAME = r"`[^`]+`|[^\W\d][\w.]*"
 
 
 class Term(NamedTuple):
@@ -27,7 +29,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 def read_grouping(text: str) -> tuple[str, ...]:
     """The columns of `a` or `a:b`."""
-    pattern = r"(?:(?:C|factor)\()?(`[^`]+`|[^\W\d][\w.]*)\)?"
+    pattern = rf"(?:(?:C|factor)\()?({_NAME})\)?"
     found = [re.fullmatch(pattern, part) for part in _split(text, ":")]
     if not all(found):
         raise ValueError(
@@ -37,11 +39,16 @@ def read_grouping(text: str) -> tuple[str, ...]:
     return tuple(match[1].strip("`") for match in found if match)
 
 
+def declared_groups(text: str) -> set[str]:
+    """The columns that are inside `factor()`, whose labels are then taken as they are spelt."""
+    return {name.strip("`") for name in re.findall(rf"\b(?:C|factor)\(({_NAME})\)", text)}
+
+
 def split_terms(right: str) -> tuple[str, list[Term]]:
     """The fixed part of a right-hand side, and its group terms with `a/b` expanded."""
     fixed, terms = [], []
     for part in _split(right, "+"):
-        if "|" not in mask_quoted(part):
+        if not has_bar(part):
             fixed.append(part)
             continue
         part, *removed = _split(part, "-")

@@ -1,8 +1,10 @@
 """Times of observations, and correlations per unit of them."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+lazy import pandas
 
 from ..numerics.inputs import FINITE, Array, checked, is_traced, namespace, on_host
 
@@ -22,6 +24,20 @@ def as_times(times: Any) -> tuple[Array, bool]:
 
 def as_dates(days: Array) -> np.ndarray:
     return np.round(np.asarray(days) * 86400e3).astype("M8[ms]")
+
+
+def by_calendar(days: np.ndarray, steps: int) -> np.ndarray | None:
+    """The next days of a series of months, quarters, years or working days; else None."""
+    dates = pandas.DatetimeIndex(as_dates(np.unique(days)))
+    # pandas warns that this will become an offset, which serves here as well as its name.
+    with warnings.catch_warnings(action="ignore"):
+        frequency = pandas.infer_freq(dates) if len(dates) > 2 else None
+    if frequency is None:
+        months = np.unique(np.diff(12 * dates.year + dates.month))
+        if len(months) > 1 or dates.day.nunique() > 1:
+            return None
+        frequency = pandas.DateOffset(months=int(months[0]))
+    return as_times(pandas.date_range(dates[-1], periods=steps + 1, freq=frequency)[1:])[0]
 
 
 def common_step(gaps: Array) -> float | None:

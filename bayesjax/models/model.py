@@ -178,6 +178,11 @@ class AbstractModel(eqx.Module):
         """For a vector of real parameters, the names under which results show its entries."""
         return {}
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of the estimates has to know, such as how the response was coded."""
+        return ()
+
     def encode(self, data: Any) -> Any:
         """The data that the model's functions see."""
         return data

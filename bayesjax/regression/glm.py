@@ -14,22 +14,14 @@ from ..distributions.multivariate import MultivariateNormal
 from ..distributions.positive import Exponential, LogNormal
 from ..distributions.real import Normal, normal_tails
 from ..distributions.supports import positive, real
+from ..models.binding import Layout
+from ..models.model import Flat, Jeffreys, Model, Params
 from ..numerics.inputs import COUNT, Array, checked, require
 from ..numerics.special import log1mexp
-from .binding import Layout
-from .formula import (
-    Design,
-    argument_column,
-    as_rows,
-    independent_root,
-    named_columns,
-    new_arguments,
-    read_columns,
-    read_names,
-    response,
-    split_formula,
-)
-from .model import Flat, Jeffreys, Model, Params
+from .design import Design, independent_root
+from .formula import has_bar, read_names, split_formula
+from .frames import Frame, Table, read_table
+from .response import Response, RowArguments
 
 _PRIOR_SD = 2.5
 COEFFICIENTS = "(coefficients)"
@@ -74,14 +66,11 @@ class Family(NamedTuple):
             return NegativeBinomial(sigma, mean=value)
         return Normal(value, sigma) if self.name == "gaussian" else Poisson(value)
 
-    def observations(self, text: str, table: Any) -> tuple[Array, Array]:
+    def observations(self, response: Response, table: Table) -> tuple[Array, Array]:
         """The response, checked; and the trials, or None if there is one in each row."""
-        columns, trials = response(text, table), argument_column(table, "trials", None)
+        text, columns, trials = response.text, response.values, table.arguments.get("trials")
         y, width = columns[:, 0], columns.shape[1]
-        if (
-            self.name != "binomial"
-            and getattr(table.get(text.strip("`")), "dtype", None) == "category"
-        ):
+        if self.name != "binomial" and response.coding:
             raise TypeError(f"The response {text!r} holds labels, which needs family='binomial'.")
         if (width > 1) + (trials is not None) > (self.name == "binomial") or width > 2:
             raise ValueError(
@@ -101,9 +90,10 @@ class _Recipe:
     """What turns a frame into arrays, and parameters into a law. It is compared by identity."""
 
     def __init__(
-        self, design: Design, family: Family, left: str, arguments: dict[str, Any]
+        self, design: Design, family: Family, response: Response, arguments: RowArguments
     ) -> None:
-        self.design, self.family, self.left, self.arguments = design, family, left, arguments
+        self.design, self.family, self.arguments = design, family, arguments
+        self.left, self.coding = response.text, response.coding
         name = "sigma" if family.name == "gaussian" else "shape"
         self.sigma = name + "_" * (name in design.names)
 
@@ -117,10 +107,10 @@ class _Recipe:
         return _law(self.family, beta, params.get(self.sigma), *map(data.get, _INPUTS))
 
     def encode(self, frame: Any) -> dict[str, Array]:
-        """New rows. Without their column of trials, each is one trial."""
-        given = new_arguments(frame := as_rows(frame), self.arguments)
-        table = read_columns(frame, [self.design.text], "error", named_columns(frame, **given))
-        return _inputs(table, *self.design.apply(table), argument_column(table, "trials", None))
+        table = self.arguments.read(Frame.of_new_rows(frame), self.design.columns)
+        trials = table.arguments.get("trials")
+        trials = None if trials is None else checked(trials, "trials", COUNT)
+        return _inputs(table, *self.design.apply(table), trials)
 
 
 _INPUTS = "design", "offset", "trials"
@@ -131,8 +121,8 @@ def _law(family: Family, beta: Array, sigma: Array, x: Array, offset: Array, tri
     return family.law(x @ beta if offset is None else x @ beta + offset, trials, sigma)
 
 
-def _inputs(table: Any, x: Array, offset: Array, trials: Array) -> dict[str, Array]:
-    offset = offset + argument_column(table, "offset", 0.0)
+def _inputs(table: Table, x: Array, offset: Array, trials: Array) -> dict[str, Array]:
+    offset = offset + table.arguments.get("offset", 0.0)
     require(np.isfinite(offset), offset, "The offset must be finite")
     found = zip(_INPUTS, [x, offset if offset.any() else None, trials], strict=True)
     return {name: value for name, value in found if value is not None}
@@ -151,6 +141,10 @@ class GLM(Model):
     def labels(self) -> Mapping[str, tuple[str, ...]]:
         # One vector serves inside, since a parameter for each column would compile slowly.
         return {COEFFICIENTS: self.recipe.design.names} if COEFFICIENTS in self.names else {}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (self.recipe.coding,) if self.recipe.coding else ()
 
     def encode(self, data: Any) -> Any:
         is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design", 0)) == 2
@@ -239,19 +233,18 @@ def glm(
     2.302585
     """
     kind, (left, right) = Family.of(family, link, LINKS), split_formula(formula)
-    if "|" in right:
+    if has_bar(right):
         raise ValueError("glm has no group effects, such as (1 | g). Use bj.mixed_model.")
-    arguments = {"trials": trials, "offset": offset}
-    extra = named_columns(frame, **arguments)
-    table = read_columns(frame, [left, right], missing, extra)
-    y, counts = kind.observations(left, table)
-    taken = [*read_names(left), *extra, *(x for x in arguments.values() if isinstance(x, str))]
-    design, x, shift = Design.fit(right, table, taken)
+    frame, arguments = Frame(frame), {"trials": trials, "offset": offset}
+    table = read_table(frame, read_names([left, right], frame.names), arguments, missing)
+    response = Response(left, table)
+    y, counts = kind.observations(response, table)
+    named = [x for x in arguments.values() if isinstance(x, str)]
+    design = Design(right, table, exclude=[*response.expression.names, *named])
+    x, shift = design.fit(table)
     if not design.names:
         raise ValueError(f"The formula {formula!r} has no term with a coefficient.")
     independent_root(x, design.names)
-    recipe, data = (
-        _Recipe(design, kind, left, arguments),
-        {**_inputs(table, x, shift, counts), "y": y},
-    )
+    recipe = _Recipe(design, kind, response, RowArguments(arguments, table, response))
+    data = {**_inputs(table, x, shift, counts), "y": y}
     return GLM(_prior(prior, recipe, data), recipe), data
