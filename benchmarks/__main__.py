@@ -11,6 +11,7 @@ from .evidence import bridge, jeffreys
 from .exact import arms, quantiles, regions
 from .laplace import laplace
 from .mixed import counts, crossed, designs, full_bayes, groups, refits
+from .nonlinear import nonlinear
 from .samplers import logistic, posteriordb
 from .scripts import scalars, scripts
 from .smoothing import poisson_smoother, smoothing
@@ -26,6 +27,7 @@ BENCHMARKS = {
         laplace,
         logistic,
         posteriordb,
+        nonlinear,
         jeffreys,
         bridge,
         refits,

@@ -28,6 +28,8 @@ from .update import Step, Update, either, evidence, observations, total_of, unpa
 
 
 class BinomialUpdate(Update):
+    is_discrete = True
+
     def predictive(self, trials: ArrayLike = 1) -> Any:
         """The successes in further trials: a `BetaBinomial`."""
         trials = checked(trials, "trials", COUNT)
@@ -73,6 +75,8 @@ def _log_one_order(successes: Array, trials: Array) -> Array:
 
 
 class PoissonUpdate(Update):
+    is_discrete = True
+
     def predictive(self, exposure: ArrayLike = 1.0) -> Any:
         """The count in a further exposure: a `NegativeBinomial`."""
 
@@ -151,6 +155,8 @@ def exponential(
 
 
 class MultinomialUpdate(Update):
+    is_discrete = True
+
     def predictive(self, trials: ArrayLike = 1) -> DirichletMultinomial:
         """The counts by category in further trials."""
         return DirichletMultinomial(trials, self.posterior.concentration)

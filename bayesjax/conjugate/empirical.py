@@ -11,10 +11,11 @@ from ..distributions.gamma import Gamma
 from ..distributions.real import Normal
 from ..distributions.supports import real
 from ..distributions.unit import Beta
-from ..inference.modes import Search, find_mode
+from ..inference.modes import find_mode
 from ..inference.result import Result
+from ..inference.search import Search
 from ..models.model import LogDensity
-from ..models.target import Problem
+from ..models.problem import Problem
 from ..numerics.inputs import (
     FINITE,
     NONNEGATIVE,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,9 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.mixture import Mixture
-from ..models.model import Flat
-from ..numerics.inputs import Array, ArrayLike, Domain, broadcast, checked, is_traced, on_host
-from ..numerics.special import log_sum_exp, safe_log
+from ..distributions.unit import Beta, Uniform
+from ..models.model import Flat, as_distribution
+from ..numerics.inputs import (
+    Array,
+    ArrayLike,
+    Domain,
+    broadcast,
+    checked,
+    is_traced,
+    on_host,
+    require,
+)
+from ..numerics.special import log_weighted_sum
 from ..numerics.splitmix import hash_each
 
 
@@ -35,6 +45,7 @@ class Update(eqx.Module):
     prior_sample_size: Array
     fingerprint: Array
     proper: bool = eqx.field(static=True)
+    is_discrete: ClassVar[bool] = False  # whether the evidence is a probability, not a density
 
     def _mix(self, predict: Callable[..., Any], **design: Array) -> Any:
         """A predictive distribution, component by component if the posterior is a mixture."""
@@ -89,7 +100,12 @@ def either(function: str, y: ArrayLike, **statistics: ArrayLike) -> bool:
 
 def unpack(prior: Any, function: str, *families: type) -> tuple[Any, Update | None]:
     """The prior itself, checked for its family, and the update that it came from, if any."""
-    law = prior.posterior if isinstance(prior, Update) else prior
+    law = prior.posterior if isinstance(prior, Update) else as_distribution(prior)
+    if isinstance(law, Uniform) and Beta in families:
+        lower, upper = on_host(law.lower), on_host(law.upper)
+        message = f"A uniform prior of conjugate.{function} must be from 0 to 1, with a width of 1"
+        one = require((lower == 0) & (upper == 1), upper - lower, message)
+        law = Beta(one, one)
     family = type(law.components if isinstance(law, Mixture) else law)
     if not issubclass(family, families):
         raise TypeError(
@@ -138,10 +154,11 @@ def _update(
     with jax.numpy_rank_promotion("allow"):
         if isinstance(law, Mixture):
             each = rule(law.components, *(x[..., None] for x in statistics))
-            joint = safe_log(law.weights) + each.log_evidence
-            posterior = Mixture(jax.nn.softmax(joint), each.posterior)
+            total = log_weighted_sum(law.weights, each.log_evidence)
+            gains = jnp.exp(jnp.minimum(each.log_evidence - total[..., None], 700))
+            posterior = Mixture(law.weights * gains, each.posterior)
             prior_size = jnp.sum(posterior.weights * each.prior_size, -1)
-            step = Step(posterior, log_sum_exp(joint), prior_size, each.data_size[..., 0])
+            step = Step(posterior, total, prior_size, each.data_size[..., 0])
         else:
             step = rule(law, *statistics)
         mark: Array

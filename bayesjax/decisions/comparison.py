@@ -9,7 +9,7 @@ import numpy as np
 from ..inference.summary import Table
 from ..numerics.inputs import POSITIVE, Array, checked, is_traced, namespace, on_host
 from ..numerics.weights import log_sum
-from .validation import Loo
+from .validation import Loo, error_of_sum
 
 IMPROPER = (
     "A Bayes factor needs proper priors: an improper one has an arbitrary constant, which the "
@@ -20,6 +20,12 @@ IMPROPER = (
 def _usable(fits: Mapping[str, Any]) -> Array:
     """1 where the fits passed their checks and saw the same observations; else NaN or an error."""
     marks = [on_host(fit.fingerprint) for fit in fits.values()]
+    kinds = {getattr(fit, "is_discrete", None): name for name, fit in fits.items()}
+    if True in kinds and False in kinds:
+        raise ValueError(
+            f"{kinds[True]!r} gives the observations a probability and {kinds[False]!r} a density, "
+            "which cannot be compared. Model counts by two discrete laws."
+        )
     valid = True
     for name, fit in fits.items():
         ok, own = on_host(getattr(fit, "ok", True)), on_host(fit.fingerprint)
@@ -29,8 +35,8 @@ def _usable(fits: Mapping[str, Any]) -> Array:
             same = (own == mark) | (own == 0) | (mark == 0)
             if not is_traced(same) and not same.all():
                 raise ValueError(
-                    "The fits are to different observations, or one is to raw data and another to "
-                    "sufficient statistics, so they cannot be compared."
+                    "The fits are to different observations or weights, or one is to raw data and "
+                    "another to sufficient statistics, so they cannot be compared."
                 )
             valid = valid & same & ok
     return namespace(valid).where(valid, 1.0, np.nan)
@@ -95,9 +101,18 @@ class Comparison(eqx.Module):
 
 def _by_prediction(fits: Mapping[str, Loo]) -> dict[str, Array]:
     valid, xp = _usable(fits), namespace(dict(fits))
+    first, *others = fits.values()
+    for other in others:
+        is_paired = on_host(other.order) == on_host(first.order)
+        if not is_traced(is_paired) and not is_paired:
+            raise ValueError(
+                "The fits have their rows in different orders, so they cannot be paired for the "
+                "error of a gap. Fit every model to the same frame."
+            )
+        valid = valid * xp.where(is_paired, 1.0, np.nan)
     each = valid * xp.stack([fit.pointwise.reshape(-1) for fit in fits.values()])
-    gaps = each - each[xp.argmax(each.sum(1))][None]
-    errors = xp.sqrt(each.shape[1] * xp.stack([each, gaps]).var(2))
+    gaps, counts = each - each[xp.argmax(each.sum(1))][None], first.counts.reshape(1, -1)
+    errors = [error_of_sum(terms, counts) for terms in (each, gaps)]
     return {"elpd": each.sum(1), "error": errors[0], "gap": gaps.sum(1), "gap_error": errors[1]}
 
 

@@ -112,7 +112,9 @@ def bayes_estimate(
     """
     law = scalar(distribution, "distribution")
     if callable(loss):
-        program = trace(lambda pair: jnp.asarray(loss(pair[0], pair[1]), float).reshape(()), 2)
+        program = trace(
+            lambda pair: jnp.asarray(loss(pair[0], pair[1]), float).reshape(()), 2, written=loss
+        )
         return _minimise(as_atoms(law), program)
     if isinstance(loss, LinearLoss) or loss == "absolute":
         return _linear(

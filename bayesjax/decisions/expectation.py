@@ -10,6 +10,7 @@ import numpy as np
 from ..distributions.base import Distribution
 from ..distributions.draws import Draws
 from ..distributions.pairs import OUTLINE
+from ..models.model import as_distribution
 from ..numerics.inputs import Array, is_traced
 from ..numerics.quadrature import log_integral
 from ..numerics.special import safe_log
@@ -20,7 +21,7 @@ _TRACED_TERMS, _MAX_TERMS = 4096, 2**22
 
 def scalar(law: Any, name: str) -> Distribution:
     """`law`, or the marginals of a vector's."""
-    if not isinstance(law, Distribution):
+    if not isinstance(law := as_distribution(law), Distribution):
         raise TypeError(
             f"{name} must be a distribution, such as update.posterior or post['beta'], but is a "
             f"{type(law).__name__}."

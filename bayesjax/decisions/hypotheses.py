@@ -12,7 +12,7 @@ from ..conjugate import Update
 from ..distributions.draws import Draws
 from ..distributions.gridded import Gridded
 from ..distributions.transformed import ConstrainedNormal
-from ..models.model import Flat
+from ..models.model import Flat, as_distribution
 from ..numerics.estimate import show
 from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, namespace, on_host, require
 from ..numerics.loops import select
@@ -83,7 +83,10 @@ def test(prior: Any, posterior: Any, null: Any, *, prior_prob: ArrayLike = None)
     >>> print(f"{bj.test(bj.Beta(1, 1), bj.Beta(1901, 101), null=(0.5, 1)).log_bayes_factor:.6f}")
     993.048491
     """
-    if isinstance(prior, Flat) or getattr(posterior, "proper", True) is False:
+    if (
+        isinstance(prior := as_distribution(prior), Flat)
+        or getattr(posterior, "proper", True) is False
+    ):
         raise ValueError(IMPROPER)
     posterior = posterior.posterior if isinstance(posterior, Update) else posterior
     prior, posterior = scalar(prior, "prior"), scalar(posterior, "posterior")

@@ -4,18 +4,20 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..distributions.base import Distribution
 from ..distributions.categorical import Categorical
+from ..distributions.custom import NO_DRAWS, Custom
 from ..distributions.draws import unchecked_draws
 from ..distributions.mixture import Mixture
 from ..distributions.predictive import Predictive
 from ..distributions.univariate import Univariate
-from ..inference.posterior import Posterior, bind, refuse_too_many
+from ..inference.posterior import Posterior, bind
 from ..models.binding import Binding, flatten
 from ..models.model import Params, require_likelihood
 from ..models.proposals import keys_from, random_words
-from ..numerics.inputs import Array, as_key, as_size, is_traced, namespace, on_host
+from ..numerics.inputs import Array, as_key, as_size, is_traced, namespace, on_host, refuse_too_many
 from ..numerics.rows import map_rows
 
 
@@ -34,7 +36,12 @@ def _observations(key: Array, binding: Binding, values: Array) -> Array:
     )
     refuse_too_many(len(values), program.code.shapes.size, "a simulation")
     rows = random_words(key, len(values)), on_host(values)
-    return map_rows(program, namespace(rows).concatenate(rows, 1))
+    draws = map_rows(program, namespace(rows).concatenate(rows, 1))
+    if not is_traced(draws) and np.isnan(draws).any() and np.isfinite(values).all():
+        laws = binding.trace(lambda x: _law(binding, x)).code.shapes
+        if isinstance(law := getattr(laws, "components", laws), Custom) and law.sampler is None:
+            raise ValueError(NO_DRAWS)
+    return draws
 
 
 def _pool(laws: Any, weights: Array) -> Distribution:

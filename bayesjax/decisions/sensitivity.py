@@ -14,7 +14,7 @@ from ..inference.mcmc.route import mcmc
 from ..inference.posterior import Posterior
 from ..inference.quadrature import quadrature
 from ..inference.result import Result
-from ..models.target import Problem
+from ..models.problem import Problem
 from ..numerics.inputs import FINITE, Array, checked, is_traced
 from ..numerics.rows import map_rows
 from ..numerics.weights import log_sum, normalise
@@ -79,7 +79,7 @@ def _by_reweighting(
         common |= {"diagnostics": checks, "log_evidence": post.log_evidence + log_sum(log_weights)}
         return summary(
             ImportancePosterior(
-                **common, values=target.constrain(points), weights=normalise(log_weights)
+                **common, points=target.constrain(points), masses=normalise(log_weights)
             )
         )
 

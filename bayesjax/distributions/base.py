@@ -213,6 +213,10 @@ class Distribution(eqx.Module):
         axes = len(self.batch_shape)
         return jax.tree.map(lambda x: namespace(x).broadcast_to(x, batch + x.shape[axes:]), self)
 
+    def _is_at_limit(self) -> Array:
+        """Whether a shape is so large that the family has become a simpler one."""
+        return False
+
     def _is_undefined(self) -> Array:
         """Which batch elements have a NaN parameter."""
         axes, flags = len(self.batch_shape), jnp.array(False)

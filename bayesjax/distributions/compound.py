@@ -42,6 +42,9 @@ class BetaBinomial(Count):
             Counts(ratio, self.trials, self.a, self.b) if np.min(on_host(self.a)) > 1e-6 else None
         )
 
+    def _is_at_limit(self) -> Array:
+        return jnp.all(jnp.minimum(self.a, self.b) > 1e7)  # a binomial
+
     def _log_density(self, x: Array) -> Array:
         # Likelihood × prior / posterior at any one chance. Near the posterior mean, each of the
         # three is a binomial probability in which the large terms cancel on paper.

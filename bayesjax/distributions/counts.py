@@ -213,6 +213,9 @@ class NegativeBinomial(Count):
     def p(self) -> Array:
         return 1 / (1 + self.odds)
 
+    def _is_at_limit(self) -> Array:
+        return jnp.all(self.r > 1e7)  # a Poisson
+
     def _chance(self) -> tuple[Array, Array, Array, Array]:
         log_p = -jnp.log1p(self.odds)
         return self.p, self.odds * self.p, log_p, log_p + safe_log(self.odds)

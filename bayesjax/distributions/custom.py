@@ -1,19 +1,24 @@
 """A scalar family from a log density that the user writes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import NUMBER, Array, ArrayLike
-from ..numerics.nodes import count_nodes, find_peak, line_nodes
+from ..numerics.inputs import NUMBER, Array, ArrayLike, is_traced
+from ..numerics.nodes import count_nodes, find_cuts, interval_nodes, line_nodes
 from ..numerics.program import Frozen
 from ..numerics.special import log_sum_exp
 from .supports import Interval, real
-from .univariate import Univariate
+from .univariate import Point, Univariate
+
+NO_DRAWS = (
+    "The density of a Custom does not add up to 1, so it has no quantiles to draw from. It may "
+    "lack a constant, or hold a point mass, as for censoring. Give it sample=, for one draw."
+)
 
 
 def atoms(law: Any, support: Interval | None = None) -> tuple[Array, Array]:
@@ -43,11 +48,22 @@ def masses(law: Any, points: Array, log_weights: Array) -> Array:
     return each * jnp.where(jnp.abs(each.sum(0) - 1) < 1e-6, 1.0, jnp.nan)
 
 
+def _log_total(logs: Array) -> Array:
+    return log_sum_exp(jnp.moveaxis(logs, 0, -1))
+
+
+def _normalised(below: Array, above: Array) -> tuple[Array, Array]:
+    """Two log tails; NaN if they do not add up to 1."""
+    total = jnp.logaddexp(below, above)
+    total *= jnp.where(jnp.abs(total) < 1e-6, 1.0, jnp.nan)
+    return below - total, above - total
+
+
 class Custom(Univariate):
     """A scalar distribution with a log density of your own, for a likelihood or a prior.
 
     Tails, moments and Fisher information come from sums or quadrature, good to about 1e-8 for a
-    smooth density with one main peak. They are NaN if the density does not add up to 1.
+    smooth density with up to four peaks. They are NaN if the density does not add up to 1.
 
     Args:
         log_prob: `(y, *parameters) -> log density`, with all constants, for single numbers.
@@ -68,6 +84,7 @@ class Custom(Univariate):
     density: Frozen = eqx.field(static=True)
     sampler: Frozen | None = eqx.field(static=True)
     discrete: bool = eqx.field(static=True)
+    _pieces: ClassVar[int] = 4
 
     def __init__(
         self,
@@ -108,24 +125,88 @@ class Custom(Univariate):
     def _log_density(self, x: Array) -> Array:
         return jnp.vectorize(self.density)(x, *self.parameters)
 
-    def _inner_tails(self, x: Array) -> tuple[Array, Array]:
-        def log_mass(lower: Array, upper: Array) -> Array:
-            points, log_weights = atoms(self, Interval(lower, upper, shape=()))
-            return log_sum_exp(jnp.moveaxis(self._log_prob(points, False) + log_weights, 0, -1))
+    def _on_line(self, free: Array) -> Array:
+        """The log density of the unconstrained coordinate."""
+        return self._log_prob(self.support.constrain(free)) + self.support.log_slope(free)
 
-        below, above = log_mass(self.lower, x), log_mass(x + self.discrete, self.upper)
-        total = jnp.logaddexp(below, above)
-        total *= jnp.where(jnp.abs(total) < 1e-6, 1.0, jnp.nan)
-        return below - total, above - total
+    def _basins(self) -> tuple[Array, Array]:
+        """The ends, on a new first axis, of stretches of that coordinate with one peak each."""
+        cuts = find_cuts(jax.lax.stop_gradient(self)._on_line, self.batch_shape, self._pieces - 1)
+        far = jnp.full_like(cuts[:1], jnp.inf)
+        return jnp.concatenate([-far, cuts]), jnp.concatenate([cuts, far])
+
+    def _nodes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        return interval_nodes(jax.lax.stop_gradient(self)._on_line, lower, upper)
+
+    def _log_mass(self, lower: Array, upper: Array) -> Array:
+        """Between two unconstrained coordinates, or over the counts from one to another."""
+        if self.discrete:
+            counts, log_weights = atoms(self, Interval(lower, upper, shape=()))
+            return _log_total(self._log_prob(counts, False) + log_weights)
+        free, log_weights = self._nodes(lower, upper)
+        return _log_total(self._on_line(free) + log_weights)
+
+    def _atoms(self) -> tuple[Array, Array]:
+        """`atoms`, for each peak."""
+        if self.discrete:
+            return atoms(self)
+        free, log_weights = (x.reshape(-1, *self.batch_shape) for x in self._nodes(*self._basins()))
+        return self.support.constrain(free), log_weights + self.support.log_slope(free)
+
+    def _free_tails(self) -> Callable[[Array], tuple[Array, Array]]:
+        """The tails of a continuous law as a function of the unconstrained coordinate."""
+        starts, ends = self._basins()
+        parts = starts, ends, self._log_mass(starts, ends)
+        starts, ends, wholes = (jnp.moveaxis(x, 0, -1) for x in parts)
+
+        def tails(free: Array) -> tuple[Array, Array]:
+            is_before, is_after = ends <= free[..., None], starts > free[..., None]
+            start = jnp.where(is_before, ends, -jnp.inf).max(-1)
+            end = jnp.where(is_after, starts, jnp.inf).min(-1)
+            free = jnp.broadcast_to(free, start.shape)
+            partial = self._log_mass(jnp.stack([start, free]), jnp.stack([free, end]))
+            others = jnp.where(jnp.stack([is_before, is_after]), wholes, -jnp.inf)
+            return _normalised(*log_sum_exp(jnp.concatenate([others, partial[..., None]], -1)))
+
+        return tails
+
+    def _inner_tails(self, x: Array) -> tuple[Array, Array]:
+        if self.discrete:
+            return _normalised(self._log_mass(self.lower, x), self._log_mass(x + 1, self.upper))
+        return self._free_tails()(self.support.unconstrain(x))
+
+    def _locator(self) -> Callable[[Array], Point]:
+        if self.discrete:
+            return super()._locator()
+        tails = self._free_tails()
+
+        def locate(free: Array) -> Point:
+            log_density = self._log_prob(self.support.constrain(free))
+            return Point(log_density, self.support.log_slope(free), *tails(free))
+
+        return locate
 
     def _guess(self, p: Array, q: Array) -> tuple[Array, Array]:
-        points, log_weights = atoms(self)
+        points, log_weights = self._atoms()
         weights = masses(self, points, log_weights)
         free = points if self.discrete else self.support.unconstrain(points)
-        free = jnp.where(weights > 1e-12, free, 0.0)
-        centre = jnp.sum(weights * free, 0)
-        scale = jnp.sum(weights * jnp.abs(free - centre), 0)
-        return centre + scale * (jnp.log(p) - jnp.log(q)) / 2, 1.0 if self.discrete else scale
+        free, weights = jax.lax.sort(
+            (jnp.where(weights > 1e-15, free, 0.0), weights), 0, num_keys=1
+        )
+        scale = jnp.sum(weights * jnp.abs(free - jnp.sum(weights * free, 0)), 0)
+        through, free = (
+            jnp.moveaxis(x, 0, -1) for x in (jnp.cumsum(weights, 0) - weights / 2, free)
+        )
+        guess = jnp.vectorize(jnp.interp, signature="(),(n),(n)->()")(
+            jnp.clip(p, 1e-12, 1 - 1e-12), through, free
+        )
+        return guess, 1.0 if self.discrete else scale
+
+    def sample(self, key: Array, shape: Any = ()) -> Array:
+        draws = super().sample(key, shape)
+        if not is_traced(draws) and self.sampler is None and np.isnan(draws).any():
+            raise ValueError(NO_DRAWS)
+        return draws
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         if self.sampler is None:
@@ -136,7 +217,7 @@ class Custom(Univariate):
         return jnp.vectorize(self.sampler, signature=signature)(keys, *self.parameters)
 
     def _moment(self, centre: Array, power: int) -> Array:
-        points, log_weights = atoms(self)
+        points, log_weights = self._atoms()
         weights = masses(self, points, log_weights)
         terms = weights * jnp.where(weights > 0, points - centre, 0.0) ** power
         # A moment that does not exist is dominated by the points of least probability.
@@ -150,12 +231,11 @@ class Custom(Univariate):
     def _var(self) -> Array:
         return self._moment(self._mean(), 2)
 
+    def _turns(self) -> Array:
+        return self._find_turns()
+
+    def _grid(self) -> Array:
+        return self._landmarks(np.concatenate([[1e-9, 1e-6, 1e-3], np.linspace(0.005, 0.49, 30)]))
+
     def _mode(self) -> Array:
-        def value(free: Array) -> Array:
-            inside = jnp.clip(jnp.round(free), *self.support.bounds)
-            return inside if self.discrete else self.support.constrain(free)
-
-        def height(free: Array) -> Array:
-            return self._log_prob(value(free)) - self.discrete * 1e-9 * jnp.abs(free - value(free))
-
-        return value(find_peak(height, self.batch_shape)[0])
+        return self._find_mode()

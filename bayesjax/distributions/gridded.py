@@ -16,6 +16,7 @@ from .univariate import Point, Univariate
 CELLS = 1024
 # Beyond this depth below its peak, a table is taken as zero.
 FLOOR = -700.0
+_FAR = np.linspace(-3.5, 9.2, 256)  # nodes of a double-exponential rule for a half line
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
 
 
@@ -140,20 +141,67 @@ class Gridded(Univariate):
         p = jax.random.uniform(key, shape)
         return self._quantile(p, 1 - p)
 
+    def _outer_tail(self, centre: Array, power: int) -> tuple[Array, Array, Array]:
+        """For a support with one bound: where to leave the table, the sum beyond, and if it is ∞.
+
+        A moment of exp(u) can lie far beyond the mass of u. The log density goes on with its slope,
+        and a curvature that is constant, as a log-normal's, or changes at an exponential rate.
+        """
+        sign, positions = 1 if self.upper is None else -1, self._positions(CELLS + 1)
+        table = jax.lax.stop_gradient(jnp.moveaxis(self.table, -1, 0))
+        # Near its end, the table feels the edges of the grid's other axes.
+        inside = table > 0.45 * jnp.maximum(table[-1 if sign > 0 else 0], -30)
+        cut = sign * jnp.where(inside, sign * positions, -np.inf).max(0)
+        edge = self._free_at(cut)
+        step = jax.lax.stop_gradient(abs(edge - self._free_at(jnp.argmax(table, 0)))) / 12
+        t = 2 * jnp.arcsinh(
+            (edge - sign * step * self._positions(4) - self.centre) / self.scale / 2
+        )
+        logs = self._height((t - self.start) / self.step) - log_stretch_slope(t)
+        bend, inner_bend = logs[:2] - 2 * logs[1:3] + logs[2:]
+        is_straight = (abs(bend) < 1e-2 * abs(logs[0] - logs[1])) | (bend * inner_bend <= 0)
+        ratio = jnp.where(is_straight, jnp.minimum(abs(bend / inner_bend), 0.7), bend / inner_bend)
+        ratio = jax.lax.stop_gradient(jnp.clip(jnp.nan_to_num(ratio), 1e-3, 1e3))
+        rate = jnp.where(abs(jnp.log(ratio)) < 1e-3, -1e-9, jnp.log(ratio))
+
+        def beyond(s: Array) -> Array:
+            """The log integrand, s steps past the edge."""
+            x = jnp.minimum(rate * s, 300)
+            growth = jnp.where(abs(x) < 1e-4, s**2 / 2, (jnp.expm1(x) - x) / rate**2)
+            back = jnp.where(abs(rate) < 1e-4, 0.5, (jnp.expm1(-rate) + rate) / rate**2)
+            curvature = bend * jnp.exp(rate) * (rate / jnp.sinh(rate / 2) / 2) ** 2
+            slope = logs[0] - logs[1] + curvature * back
+            size = sign * edge + step * s
+            gap = sign * (self.support.bounds[sign < 0] - centre)
+            log_value = size + jnp.log1p(gap * jnp.exp(-size))
+            return logs[0] + slope * s + curvature * growth + power * log_value
+
+        s = np.exp(_FAR - np.exp(-_FAR)).reshape(-1, *[1] * len(self.batch_shape))
+        widths = (_FAR[1] - _FAR[0]) * (1 + np.exp(-_FAR)).reshape(s.shape) * s
+        terms = beyond(s) + jnp.log(widths * step / (self.step * self.scale))
+        endless = ~(beyond(1e4) < beyond(0.5e4) - 50 * step)
+        return cut, sign**power * jnp.exp(jnp.where(endless, 0.0, terms)).sum(0), endless
+
     def _moment(self, centre: Array, power: int) -> tuple[Array, Array]:
         """A moment about `centre`, and for each tail whether it diverges there."""
         nodes = self._positions(CELLS) + (_NODES.reshape(3, *[1] * self.table.ndim) + 1) / 2
-        weights = jnp.exp(self._height(nodes)) * _WEIGHTS.reshape(3, *[1] * self.table.ndim)
+        weights = jnp.exp(self._height(nodes)) * _WEIGHTS.reshape(3, *[1] * self.table.ndim) / 2
         values = self.support.constrain(self._free_at(nodes)) - centre
         terms = jnp.sum(weights * jnp.where(weights > 1e-200, values, 0.0) ** power, 0)
-        terms /= weights.sum((0, 1))
-        # Each tail goes on as a geometric series, whose ratio is read a little inside the table.
         ends, outer, inner = (terms[np.array([i, -1 - i])] for i in (0, 40, 80))
         is_heavy = (jnp.abs(outer) > 1e-7 * jnp.abs(terms).max(0)) & (weights[1, [40, -41]] < 1e-5)
-        ratio = jax.lax.stop_gradient(jnp.abs(outer / inner)) ** (1 / 40)
-        endless = is_heavy & ~(ratio**40 < 0.98)
-        ratio = jnp.where(is_heavy & ~endless, ratio, 0.0)
-        return terms.sum(0) + jnp.sum(ends * ratio / (1 - ratio), 0), endless
+        if (self.lower is None) == (self.upper is None):
+            # Each tail goes on as a geometric series, whose ratio is read inside the table.
+            ratio = jax.lax.stop_gradient(jnp.abs(outer / inner)) ** (1 / 40)
+            endless = is_heavy & ~(ratio**40 < 0.98)
+            ratio = jnp.where(is_heavy & ~endless, ratio, 0.0)
+            total = terms.sum(0) + jnp.sum(ends * ratio / (1 - ratio), 0)
+            return total / weights.sum((0, 1)), endless
+        is_up, (cut, tail, endless) = self.upper is None, self._outer_tail(centre, power)
+        is_heavy, is_past = is_heavy[int(is_up)], (self._positions(CELLS) >= cut) == is_up
+        total = jnp.where(is_heavy & is_past, 0.0, terms).sum(0) + jnp.where(is_heavy, tail, 0.0)
+        endless &= is_heavy
+        return total / weights.sum((0, 1)), jnp.stack([endless & (not is_up), endless & is_up])
 
     def _mean(self) -> Array:
         middle = jax.lax.stop_gradient(self.support.constrain(self.centre))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..numerics.inputs import PROBABILITY, Array, ArrayLike, broadcast, checked
-from ..numerics.special import log_sum_exp, safe_log
+from ..numerics.special import log_weighted_sum, safe_log
 from .categorical import normalised, pick
 from .pairs import complete_tails
 from .supports import Interval
@@ -62,8 +62,7 @@ class Mixture(Univariate):
 
     def _mix(self, log_values: Array) -> Array:
         """The log of the weighted sum."""
-        terms = safe_log(self.weights) + log_values
-        return log_sum_exp(jnp.where(self.weights == 0, -jnp.inf, terms))
+        return log_weighted_sum(self.weights, log_values)
 
     def _mix_tails(self, log_cdfs: Array, log_sfs: Array) -> tuple[Array, Array]:
         return complete_tails(self._mix(log_cdfs), self._mix(log_sfs))
@@ -110,6 +109,12 @@ class Mixture(Univariate):
         each = self._own_coordinate(self.components._landmarks(tails))
         return jnp.moveaxis(each, -1, 0).reshape(-1, *self.batch_shape)
 
+    def _free_range(self) -> tuple[Array, Array]:
+        shape, limits = self.weights.shape, super()._free_range()
+        ends = (jnp.broadcast_to(end, shape) for end in self.components._free_range())
+        lowest, highest = (jnp.clip(self._own_coordinate(end), *limits) for end in ends)
+        return lowest.min(-1), highest.max(-1)
+
     def _turns(self) -> Array:
         return self._find_turns()
 
@@ -122,7 +127,8 @@ class Mixture(Univariate):
         return pick(self.components._sample(key, (*shape, self.weights.shape[-1])), labels)
 
     def _average(self, values: Array) -> Array:
-        return jnp.sum(self.weights * jnp.where(self.weights == 0, 0.0, values), -1)
+        is_void = (self.weights == 0) & ~jnp.isfinite(values)
+        return jnp.sum(self.weights * jnp.where(is_void, 0.0, values), -1)
 
     def _reciprocal_moments(self) -> tuple[Array, Array]:
         return self._pool(*self.components._reciprocal_moments())

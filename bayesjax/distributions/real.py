@@ -133,6 +133,9 @@ class StudentT(LocationScale):
         """The log density at 0 of (x - loc) / (scale √df)."""
         return log_gamma_ratio(self.df / 2, jnp.array(0.5)) - jnp.log(jnp.pi) / 2
 
+    def _is_at_limit(self) -> Array:
+        return jnp.all(self.df > 1e7)  # a normal
+
     def _log_density(self, x: Array) -> Array:
         unit = self.scale * jnp.sqrt(self.df)
         constant = self._log_peak() - jnp.log(unit)

@@ -141,12 +141,14 @@ def integrate(
 ) -> Integral:
     """Fit the box, then add nodes until the total settles or agrees with one that is `known`."""
     size, used = len(grid.loc), 0
+    # In few dimensions, a density that needs more has a jump, and would never settle.
+    most = MAX_POINTS if size > 2 else 2**19
     is_cheap = size < 3 and not frugal
     steps = np.array([0.45] + [0.72] * (size - 1)) / (3 if size == 1 and is_cheap else 1)
     previous, streak = np.nan, 0
     for attempt in range(60):
         wanted = np.clip(np.ceil((grid.box[1] - grid.box[0]) / steps) + 1, 9, _MAX_AXIS)
-        excess = max(np.prod(wanted) / MAX_POINTS, 1.0) ** (1 / size)
+        excess = max(np.prod(wanted) / most, 1.0) ** (1 / size)
         found = sweep(heights, grid, counts := tuple(int(x / excess) for x in wanted))
         used, change = used + math.prod(counts), abs(found.log_total - previous)
         grid, missed = _refit(found)
@@ -160,7 +162,7 @@ def integrate(
             and abs(found.log_total - known) < (1 if frugal else 10) * tolerance
         ):
             return _finish(found, abs(found.log_total - known), used)
-        is_spent = used > 3 * MAX_POINTS or excess > 1 or (wanted == _MAX_AXIS).any()
+        is_spent = used > 3 * most or excess > 1 or (wanted == _MAX_AXIS).any()
         if streak > is_cheap or not np.isfinite(found.log_total) or (is_spent and attempt):
             break
         previous = found.log_total

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..models.model import AbstractModel
+from ..models.problem import Problem
 from ..models.proposals import independent_proposal, random_words
-from ..models.target import Problem, Target
-from ..numerics.inputs import Array, as_key, as_size, namespace, on_host
+from ..models.target import Target
+from ..numerics.inputs import Array, as_key, as_size, namespace, on_host, refuse_too_many
 from ..numerics.loops import transforming
 from ..numerics.maximise import DENSE_LIMIT
 from ..numerics.rows import map_rows
 from ..numerics.weights import keep_weighty, log_sum, normalise
-from .modes import Search
 from .pareto import MAX_SHAPE, smooth
 from .peaks import Peak
-from .posterior import refuse_too_many
-from .survey import MAX_MODES, Survey, are_modes_covered, look_around, separate_peaks, survey
+from .search import Search
+from .survey import Survey, are_modes_covered, look_around, separate_peaks, survey
 from .weighted import WeightedPosterior
 from .whitening import Whitening
 
@@ -49,13 +49,13 @@ class ImportancePosterior(WeightedPosterior):
     """Weighted draws from a proposal."""
 
     def _describe(self) -> str:
-        found, count = self.diagnostics, len(self.weights)
+        found, count = self.diagnostics, len(self.masses)
         worth = f"{count} draws worth {found.ess:.0f}, Pareto k {found.pareto_k:.2f}"
         return f"Importance sampling, {worth}"
 
     def _problems(self) -> list[str]:
         found = self.diagnostics
-        if found.search.is_improper or np.isnan(found.ess):
+        if found.search.is_conclusive or np.isnan(found.ess):
             return found.search.problems() or ["No draw has a finite log density."]
         failed = {
             f"The posterior has {found.modes} or more separate modes, and the proposal does not "
@@ -154,7 +154,7 @@ def weigh(
     valid = xp.where(search.is_improper | ~(log_weights.max() > -np.inf), np.nan, 1.0)
     weights = valid * normalise(log_weights)
     points, ess, modes = keep_weighty(points, weights), 1 / (weights**2).sum(), found.count
-    mixed = are_modes_covered(found, found.main.whitening, points, weights) & (modes < MAX_MODES)
+    mixed = are_modes_covered(found, found.main.whitening, points, weights) & found.is_complete
     return ImportancePosterior(
         ok=mixed & (pareto_k < MAX_SHAPE) & (ess >= MIN_ESS),
         diagnostics=ImportanceDiagnostics(pareto_k, ess, modes, mixed, search),
@@ -162,8 +162,8 @@ def weigh(
         log_evidence_error=xp.sqrt(xp.maximum(1 / ess - 1 / count, 0.0)),
         method="importance",
         **target.identity(fingerprint),
-        values=valid * target.constrain(points),
-        weights=weights,
+        points=valid * target.constrain(points),
+        masses=weights,
     )
 
 
@@ -190,7 +190,7 @@ def sample_near_modes(
             checks.pareto_k < 0.5 and checks.ess > draws / 3
         ):
             break
-        proposal = proposal.refit(points, post.weights)
+        proposal = proposal.refit(points, post.masses)
         points, log_ratios = draw(number, proposal, target)
         post = weigh(target, found, points, log_ratios, fingerprint)
     # Up to 16 times the draws cost less than a chain's gradients would.

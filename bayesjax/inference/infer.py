@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..models.model import AbstractModel
-from ..models.target import Problem
-from ..numerics.inputs import MASS, Array, as_key, checked
+from ..models.problem import Problem
+from ..numerics.inputs import MASS, Array, as_key, checked, refuse_too_many
 from ..numerics.loops import transforming
 from .importance import sample_near_modes
 from .mcmc.route import automatic_plans
 from .mcmc.sampler import Request, run_plans, run_traced
-from .posterior import Posterior, refuse_too_many
+from .posterior import Posterior
 from .quadrature import DRAWS, integrate_near_modes, integrate_traced_target, without_parameters
 from .survey import look_around
 
@@ -36,7 +36,7 @@ def _try_routes(key: Array, problem: Problem, request: Request) -> Posterior:
         request.ess,
     )
     found, failed = look_around(problem), []
-    is_hopeless = bool(found.main.search.is_improper)
+    is_hopeless = bool(found.main.search.is_conclusive or not found.is_complete)
     if size > _MAX_GRID:
         failed.append(f"quadrature is slower above {_MAX_GRID} parameters")
     elif not is_hopeless:

@@ -1,7 +1,6 @@
 """The Laplace approximation: a normal law from the curvature at the mode."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,7 +8,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-lazy from scipy.special import gammaincinv
 
 from ..distributions.base import Distribution
 from ..distributions.real import Normal
@@ -17,20 +15,22 @@ from ..distributions.supports import Interval, Support, real
 from ..distributions.transformed import ConstrainedNormal
 from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
-from ..models.target import Problem, Target
+from ..models.problem import Problem
+from ..models.target import Target
 from ..numerics.inputs import Array, on_host
 from ..numerics.linalg import solve_lower
-from ..numerics.loops import batch_size, map_in_batches, vmap_in_batches
+from ..numerics.loops import batch_size, transforming, vmap_in_batches
 from ..numerics.maximise import maximise
 from ..numerics.newton import Optimum, Status
 from ..numerics.special import LOG_2PI
-from .modes import Search, check_finite
 from .peaks import as_peak, check_propriety
 from .posterior import Posterior
+from .probes import PROBES, compare
+from .search import Search, check_finite
+from .survey import look_around
 
 MAX_DIMENSION = 10_000
-MAX_DISTANCE = 0.4
-_PROBES = 16
+MAX_DISTANCE, MIN_COVERAGE = 0.4, 0.9
 _DRAWS = 8000
 
 
@@ -38,10 +38,15 @@ class LaplaceDiagnostics(eqx.Module):
     """Attributes:
     distance: A rough total-variation distance from the posterior: the most by which a probability
         can be off. 0 is exact, under 0.1 is good, and above 0.4 `ok` is false.
+    coverage: The least posterior probability of a parameter's 95% interval, which has to reach
+        0.9. It is given as 0.95 where the distance is too small for it to be much less.
+    modes: The number of modes with real mass that a plain call found.
     search: How the search for the mode ended.
     """
 
     distance: Array
+    coverage: Array
+    modes: Array
     search: Search
 
 
@@ -100,9 +105,17 @@ class LaplacePosterior(Posterior):
         return f"Laplace approximation on the {self.scale} scale, {distance}"
 
     def _problems(self) -> list[str]:
-        return self.diagnostics.search.problems() or [
-            "The posterior is far from normal: the total-variation distance of the Laplace "
-            f"approximation is about {self.diagnostics.distance:.2f}. Use bj.infer."
+        checks = self.diagnostics
+        if checks.modes > 1:
+            cause = f"it has {checks.modes} or more separate modes"
+        elif checks.distance > MAX_DISTANCE:
+            cause = (
+                f"the total-variation distance of the approximation is about {checks.distance:.2f}"
+            )
+        else:
+            cause = f"a 95% interval of the approximation holds only about {checks.coverage:.0%}"
+        return checks.search.problems() or [
+            f"The posterior is far from normal: {cause}. Use bj.infer."
         ]
 
 
@@ -113,64 +126,67 @@ def _constrained(loc: Array, spread: Array, support: Interval) -> Distribution:
     return free if is_real else ConstrainedNormal(free, support)
 
 
-@functools.lru_cache(maxsize=32)
-def _probes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fixed opposite pairs of standardised points, spread wide; and their log weights."""
-    pairs, widening = _PROBES // 2, 1 + 1 / size
-    directions = np.random.default_rng(0).normal(size=(pairs, size))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    radii = np.sqrt(2 * gammaincinv(size / 2, (np.arange(pairs) + 0.5) / pairs))
-    points = widening * radii[:, None] * directions
-    return np.concatenate([points, -points]), np.tile(radii**2 / 2, 2)
-
-
-def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple[Array, Array]:
-    """The distance and the error in log evidence, by importance sampling at the probes."""
-    points, log_weights = _probes(len(centre))
-    log_density, size = target.prepare(), batch_size(target.width)
-    heights = map_in_batches(log_density, centre[None] + points @ spread.T, size)
-    exact = jnp.where(jnp.isnan(heights), -jnp.inf, heights - peak) + log_weights
-    normal = log_weights - np.sum(points**2, 1) / 2
-    distance = jnp.sum(jnp.abs(jax.nn.softmax(exact) - jax.nn.softmax(normal))) / 2
-    shift = jax.nn.logsumexp(exact) - jax.nn.logsumexp(normal)
-    return jnp.nan_to_num(distance, nan=1.0), jnp.abs(shift) + distance**2
-
-
 def _check(target: Target, optimum: Optimum, start: Array) -> Search:
     peak = as_peak(target, optimum, start)
     return check_propriety(dataclasses.replace(target, jacobian=True), peak, traced=True)
 
 
 @jax.jit
-def _fit(target: Target, start: Array, fingerprint: Array) -> LaplacePosterior:
-    optimum = maximise(target, start, dense=True)
-    check = vmap_in_batches(_check, batch_size(target.width * _PROBES))
-    search = check(*jax.lax.stop_gradient((target, optimum, start)))
-    converged, size = search.status == Status.CONVERGED, len(start)
+def _approximate(
+    target: Target,
+    top: Array,
+    height: Array,
+    root: Array,
+    search: Search,
+    shares: Array,
+    mark: Array,
+) -> LaplacePosterior:
+    """From a mode and the factor of its curvature. Its share is the first of the `shares`."""
+    converged, size = search.status == Status.CONVERGED, len(top)
     valid = jnp.where(converged, 1.0, jnp.nan)
-    loc, found = valid * optimum.point, target.evaluate(optimum.point)
-    spread = valid * solve_lower(optimum.root, jnp.eye(size)).T
-    log_volume = size * LOG_2PI / 2 - jnp.sum(jnp.log(jnp.diagonal(optimum.root)))
-    log_evidence, supports = valid * optimum.value + log_volume, found.supports
-    compare = vmap_in_batches(_compare, batch_size(target.width * _PROBES))
-    distance, error = compare(*jax.lax.stop_gradient((target, loc, spread, optimum.value)))
+    loc, at_top = valid * top, target.evaluate(top)
+    spread = valid * solve_lower(root, jnp.eye(size)).T
+    log_volume = size * LOG_2PI / 2 - jnp.sum(jnp.log(jnp.diagonal(root)))
+    log_evidence, supports = valid * height + log_volume, at_top.supports
+    distance, error, coverage = compare(*jax.lax.stop_gradient((target, loc, spread, height)))
     if not target.jacobian:
         # At a stationary point Hessians transform linearly, so one search serves both scales.
         loc, linear = jax.linearize(lambda x: target.evaluate(x).values, loc)
-        spread, log_evidence = jax.vmap(linear, 1, 1)(spread), log_evidence + found.log_jacobian
+        spread, log_evidence = jax.vmap(linear, 1, 1)(spread), log_evidence + at_top.log_jacobian
         supports = tuple(real(shape) for shape in target.layout.shapes)
+    own = jnp.where(converged, shares[0], 1.0)
+    distance, coverage, error = 1 - own * (1 - distance), own * coverage, error - jnp.log(own)
+    modes = jnp.sum(shares > 0.01)
     return LaplacePosterior(
-        ok=converged & (distance <= MAX_DISTANCE),
-        diagnostics=LaplaceDiagnostics(valid * distance, search),
+        ok=converged & search.is_resolved & (distance <= MAX_DISTANCE) & (coverage >= MIN_COVERAGE),
+        diagnostics=LaplaceDiagnostics(valid * distance, valid * coverage, modes, search),
         log_evidence=log_evidence,
         log_evidence_error=valid * error,
         method="laplace",
-        **target.identity(fingerprint),
+        **target.identity(mark),
         loc=loc,
         spread=spread,
         supports=supports,
         scale="unconstrained" if target.jacobian else "natural",
     )
+
+
+@jax.jit
+def _fit(target: Target, start: Array, shares: Array, mark: Array) -> LaplacePosterior:
+    """At the mode that the search reaches from `start`."""
+    optimum = maximise(target, start, dense=True)
+    check = vmap_in_batches(_check, batch_size(target.width * PROBES))
+    search = check(*jax.lax.stop_gradient((target, optimum, start)))
+    return _approximate(target, optimum.point, optimum.value, optimum.root, search, shares, mark)
+
+
+def _fit_best_mode(problem: Problem) -> LaplacePosterior:
+    main, modes, shares = look_around(problem)
+    shares = np.roll(shares, -np.argmin((main.whitening.from_free(modes) ** 2).sum(1)))
+    if (root := main.whitening.inverse).ndim == 1:
+        return _fit(problem.target, main.top, shares, problem.fingerprint)
+    parts = main.top, main.height, root, main.search
+    return _approximate(problem.target, *parts, shares, problem.fingerprint)
 
 
 def laplace(
@@ -183,14 +199,14 @@ def laplace(
     """Approximate the posterior by N(mode, H⁻¹), with H the exact negative Hessian at the mode.
 
     The log evidence is g(mode) + (d / 2) log 2π - ½ log det H, with g the log joint density. The
-    result is differentiable in the data and hyperparameters. It describes the one mode that the
-    search reaches; `mcmc` looks for others.
+    result is differentiable in the data and hyperparameters. A plain call looks for other modes;
+    under a transformation it describes the one that the search reaches.
 
     Args:
         scale: Where the law is normal. On the unconstrained scale the mode and Hessian include the
             Jacobian, and marginals respect the supports. On the natural scale the mode is
             `map_estimate`, and marginals are normal even beyond a bound.
-        init: Starting values for some or all parameters.
+        init: Where the search begins, for some or all parameters.
 
     >>> model = bj.Model({"p": bj.Beta(1, 1)}, lambda params, data: bj.Binomial(20, params["p"]))
     >>> print(f"{bj.laplace(model, {'y': 4}).log_evidence:.6f}")
@@ -209,6 +225,9 @@ def laplace(
             "The support of one parameter depends on another, which laplace cannot carry back "
             "from the unconstrained scale. Use scale='natural', or bj.mcmc."
         )
-    posterior = _fit(problem.target, problem.start, problem.fingerprint)
+    if problem.target.landscape == "unimodal" or transforming(problem.target, problem.start):
+        posterior = _fit(problem.target, problem.start, np.ones(1), problem.fingerprint)
+    else:
+        posterior = _fit_best_mode(problem)
     check_finite(problem, posterior.diagnostics.search.status)
     return posterior._warn()

@@ -15,7 +15,7 @@ from ..numerics.linalg import solve_cholesky
 from ..numerics.loops import select, while_loop
 from ..numerics.maximise import DENSE_LIMIT, maximise
 from ..numerics.newton import LEAST_DAMPING, Optimum, Status, scatter
-from .modes import Search, assess
+from .search import Search, assess
 from .whitening import Whitening, from_curvature
 
 _MAX_RAYS, _MAX_SCALES = 200, 8
@@ -28,6 +28,7 @@ class Peak(NamedTuple):
     log_mass: Array  # by the Laplace approximation; -inf if this is no proper maximum
     heading: Array  # after a failed search, the direction in which the density is flattest
     is_bare: Array  # whether some coordinate has no curvature at all
+    is_identified: Array  # whether those that do not run to a limit keep their curvature there
     search: Search
 
 
@@ -67,7 +68,8 @@ def as_peak(target: Target, optimum: Optimum, start: Array) -> Peak:
         heading = jnp.where(is_singular, null / jnp.linalg.norm(scale * null), heading)
     log_mass, search = jnp.where(found, log_mass, -jnp.inf), assess(optimum, target)
     is_bare = is_singular & (jnp.abs(scale**2 / LEAST_DAMPING - 1) < 1e-3).any()
-    return Peak(whitening, optimum.point, optimum.value, log_mass, heading, is_bare, search)
+    flags = is_bare, ~optimum.idle.any()
+    return Peak(whitening, optimum.point, optimum.value, log_mass, heading, *flags, search)
 
 
 @jax.jit
@@ -147,9 +149,7 @@ def check_propriety(target: Target, peak: Peak, traced: bool, smooth: bool = Tru
     positions, outward = _suspects(target)
     axes = np.zeros((len(positions), size))
     axes[np.arange(len(positions)), positions] = 1
-    root = peak.whitening.inverse
-    sd = 1 / (root if root.ndim == 1 else xp.sqrt((root**2).sum(1)))
-    lengths = xp.maximum(200 * sd[positions], 40.0)
+    lengths = xp.maximum(200 * peak.whitening.conditional_sd()[positions], 40.0)
     lengths = xp.where(outward == 0, lengths, 40.0)
     failed = search.status != Status.CONVERGED
     rays, overflows = lengths[:, None] * axes, outward != 0

@@ -1,7 +1,6 @@
 """The interface of every approximate posterior."""
 
 import abc
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-lazy import arviz
 
 from ..distributions.base import Distribution
 from ..distributions.draws import Draws, unchecked_draws
 from ..models.binding import Binding, Layout
-from ..models.data import fingerprint
-from ..models.densities import log_likelihoods, log_priors
 from ..models.model import Params, require_likelihood
 from ..numerics.estimate import Estimate
 from ..numerics.inputs import (
@@ -29,13 +25,11 @@ from ..numerics.inputs import (
     namespace,
     on_host,
 )
-from ..numerics.rows import map_rows
 from ..numerics.weights import resample
 from .convergence import effective_size
+from .export import pointwise_groups, to_data_tree
 from .result import Result
 from .summary import Summary
-
-MAX_STORED = 2**28
 
 
 class Posterior(Result):
@@ -53,6 +47,7 @@ class Posterior(Result):
         proper: Whether the prior was proper, or None for a `LogDensity`.
         improper: The parameters whose priors were not.
         fingerprint: A hash of the observations, or 0 if the model did not single them out.
+        is_discrete: Whether the evidence is a probability and not a density; None if not known.
     """
 
     diagnostics: Any
@@ -60,6 +55,8 @@ class Posterior(Result):
     log_evidence_error: Array
     fingerprint: Array
     proper: bool | None = eqx.field(static=True)
+    is_discrete: bool | None = eqx.field(static=True)
+    notes: tuple[str, ...] = eqx.field(static=True)
     method: str = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
     improper: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
@@ -68,6 +65,12 @@ class Posterior(Result):
     @property
     def names(self) -> tuple[str, ...]:
         return self.layout.names
+
+    @property
+    def draws(self) -> Params:
+        """An equally weighted sample, the same at each call: (draws, ...) for each parameter."""
+        pooled = self._each(lambda one: one._equally_weighted().reshape(-1, one.layout.size))
+        return self.layout.split(pooled)
 
     def __getitem__(self, name: str) -> Distribution:
         self.layout.require(name)
@@ -116,7 +119,10 @@ class Posterior(Result):
         columns = {"mean": mean, "sd": sd, **ends, **dict(zip(self._extras, extras, strict=True))}
         title = f"{self._describe()}: {self._status()}"
         return Summary(
-            title, self._labels(), columns, [*filter(None, [self.reason]), *self.problems]
+            title,
+            self._labels(),
+            columns,
+            [*self.notes, *filter(None, [self.reason]), *self.problems],
         )
 
     def to_arviz(self, model: Any = None, data: Any = None) -> Any:
@@ -126,20 +132,12 @@ class Posterior(Result):
         observations, the log likelihood of each, and the log prior of each parameter.
         """
         self._require_single("to_arviz")
-        if importlib.util.find_spec("arviz") is None:
-            raise ImportError("to_arviz needs ArviZ: pip install arviz")
-        chains = np.asarray(self._equally_weighted())
+        chains, labels = np.asarray(self._equally_weighted()), self._coordinates()
         groups = {"posterior": self.layout.split(chains), **self._groups()}
         if model is not None:
             binding = bind(self, model, data, "to_arviz", same_observations=True)
-            rows, fits = chains.reshape(-1, chains.shape[-1]), log_likelihoods(binding)
-            refuse_too_many(len(rows), fits.code.shapes.size, "to_arviz")
-            found = {"y": map_rows(fits, rows)}, map_rows(log_priors(binding), rows)
-            groups["log_likelihood"], groups["log_prior"] = jax.tree.map(
-                lambda x: x.reshape(*chains.shape[:2], *x.shape[1:]), found
-            )
-            groups["observed_data"] = {"y": np.asarray(binding.data.observations)}
-        return arviz.from_dict(groups)
+            groups |= pointwise_groups(binding, chains)
+        return to_data_tree(groups, labels)
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.ok):
@@ -189,7 +187,11 @@ class Posterior(Result):
 
     def _equally_weighted(self) -> Array:
         """`_chains`, resampled if they have weights."""
-        return self._chains()
+        if (weights := self._weights()) is None:
+            return self._chains()
+        shuffle = np.random.default_rng(0).permutation(len(weights))
+        chosen = resample(weights, len(weights), 0.5)[shuffle]
+        return namespace(chosen).asarray(self._pooled())[None, chosen]
 
     def _as_draws(self, values: Array) -> Draws:
         return unchecked_draws(values, self._weights())
@@ -210,6 +212,10 @@ class Posterior(Result):
     def _extras(self) -> tuple[str, ...]:
         """The names of the further columns of the summary."""
         return ()
+
+    def _coordinates(self) -> dict[str, dict[str, list[Any]]]:
+        """For a parameter whose axes have labels, the name and the labels of each axis."""
+        return {}
 
     def _groups(self) -> dict[str, Any]:
         """Further groups for ArviZ."""
@@ -247,18 +253,12 @@ def bind(post: Any, model: Any, data: Any, function: str, same_observations: boo
         theirs, ours = (dict(zip(*x, strict=True)) for x in (binding.layout, post.layout))
         raise ValueError(f"The model has the parameters {theirs}, but the posterior {ours}.")
     if same_observations and not is_traced(binding.data.observations, post.fingerprint):
-        given = fingerprint(binding.data.observations)
+        given = binding.fingerprint
         if not is_traced(given) and np.any(given != np.asarray(post.fingerprint)):
-            raise ValueError(f"{function} needs the observations that the fit was made to.")
+            raise ValueError(
+                f"{function} needs the observations and weights that the fit was made to."
+            )
     return binding
-
-
-def refuse_too_many(draws: int, size: int, function: str) -> None:
-    if draws * size > MAX_STORED:
-        raise ValueError(
-            f"{draws:,} draws × {size:,} values is more than the {MAX_STORED:,} numbers that "
-            f"{function} stores. Ask for fewer draws."
-        )
 
 
 @jax.jit

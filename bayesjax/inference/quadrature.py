@@ -14,8 +14,9 @@ from ..distributions.mixture import Mixture
 from ..distributions.supports import Interval, Support
 from ..models.binding import Layout
 from ..models.model import AbstractModel
-from ..models.target import Problem, Target
-from ..numerics.inputs import POSITIVE, Array, as_size, checked, namespace, on_host
+from ..models.problem import Problem
+from ..models.target import Target
+from ..numerics.inputs import POSITIVE, Array, as_size, checked, namespace, on_host, refuse_too_many
 from ..numerics.loops import transforming
 from ..numerics.newton import Status
 from ..numerics.rows import map_rows
@@ -29,9 +30,9 @@ from .grids import (
     integrate_traced,
     scatter_points,
 )
-from .modes import Search
 from .peaks import Peak
-from .posterior import Posterior, refuse_too_many
+from .posterior import Posterior
+from .search import Search
 from .survey import MAX_MODES, Survey, look_around, separate_peaks, survey
 from .weighted import WeightedPosterior
 from .whitening import Whitening
@@ -87,7 +88,7 @@ class QuadraturePosterior(WeightedPosterior):
 
     def _problems(self) -> list[str]:
         found = self.diagnostics
-        if found.search.is_improper or found.search.status == Status.NOT_FINITE:
+        if found.search.is_conclusive:
             return found.search.problems()
         if not found.modes_mixed:
             return [
@@ -196,7 +197,7 @@ def integrate_near_modes(
     xp, search, (peaks, _) = jnp if traced else np, found.main.search, separate_peaks(target, found)
     fixed = jax.lax.stop_gradient(target) if traced else target
     # There is nothing to refine toward if the integral is infinite.
-    goal = np.inf if not traced and search.is_improper else min(tolerance or aim, aim)
+    goal = np.inf if not traced and search.is_conclusive else min(tolerance or aim, aim)
     integrals, tables, points, log_weights = [], [], [], []
     for index, peak in enumerate(peaks):
         heights = _share_of(target, peaks, index)
@@ -233,7 +234,10 @@ def integrate_near_modes(
     rounded = ((target.constrain(spread + 0.3) == values) & (abs(values) < 1e14)).any(1)
     error = shares @ errors + weights @ rounded + 1e-15 * abs(totals).max()
     roughness = shares @ roughness
-    mixed, limit = found.count <= min(len(peaks), MAX_MODES - 1), np.float64(tolerance or MAX_ERROR)
+    mixed, limit = (
+        (found.count <= len(peaks)) & found.is_complete,
+        np.float64(tolerance or MAX_ERROR),
+    )
     ess = 1 / (weights**2).sum()
     supports = _supports(target.program, found.main.top)
     return QuadraturePosterior(
@@ -245,8 +249,8 @@ def integrate_near_modes(
         log_evidence_error=error,
         method="quadrature",
         **target.identity(fingerprint),
-        values=valid * values,
-        weights=weights,
+        points=valid * values,
+        masses=weights,
         marginals=Gridded(
             *[valid * xp.stack(x, 1) for x in zip(*tables, strict=True)] + [None] * 2
         ),
@@ -282,7 +286,7 @@ def without_parameters(problem: Problem) -> QuadraturePosterior:
     target, nothing, zero = problem.target, np.zeros((1, 0)), np.float64(0)
     log_evidence = map_rows(target, nothing)[0]
     status = namespace(log_evidence).where(log_evidence == log_evidence, 1, Status.NOT_FINITE)
-    search = Search(status, np.int64(0), np.zeros(0, bool), target.free)
+    search = Search.ended(status, target.free)
     return QuadraturePosterior(
         ok=status == Status.CONVERGED,
         diagnostics=QuadratureDiagnostics(
@@ -292,8 +296,8 @@ def without_parameters(problem: Problem) -> QuadraturePosterior:
         log_evidence_error=zero,
         method="quadrature",
         **target.identity(problem.fingerprint),
-        values=nothing,
-        weights=np.ones(1),
+        points=nothing,
+        masses=np.ones(1),
         marginals=None,
         shares=np.ones(1),
         supports=(None,) * len(target.layout.names),

@@ -5,41 +5,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..models.model import Params
 from ..numerics.inputs import Array, on_host
-from ..numerics.weights import resample
 from .posterior import Posterior
 
 
 class WeightedPosterior(Posterior):
-    """`draws["beta"]` has the shape (draws, ...), and the `weights` of the draws sum to 1."""
+    """`points` of the parameters with `masses` that sum to 1, from which summaries are made."""
 
-    values: Array
-    weights: Array
+    points: Array
+    masses: Array
 
     @property
-    def draws(self) -> Params:
-        return self.layout.split(self.values)
+    def weights(self) -> Array:
+        """Those of `draws`, which are equal."""
+        return np.full(self.masses.shape, 1 / self.masses.shape[-1])
 
     def _chains(self) -> Array:
-        return on_host(self.values)[None]
+        return on_host(self.points)[None]
 
     def _weights(self) -> Array:
-        return self.weights
-
-    def _equally_weighted(self) -> Array:
-        count = len(self.weights)
-        chosen = np.random.default_rng(0).permutation(resample(self.weights, count, 0.5))
-        return np.asarray(self.values)[None, chosen]
+        return self.masses
 
     def _marginal(self, name: str) -> Distribution:
         return self._from_draws(name)
 
     def _sample(self, key: Array, n: int) -> Array:
-        return jax.random.choice(key, jnp.asarray(self.values), (n,), p=jnp.asarray(self.weights))
+        return jax.random.choice(key, jnp.asarray(self.points), (n,), p=jnp.asarray(self.masses))
 
     def _statistics(self, levels: Array) -> tuple[Array, Array, Array, tuple[Array, ...]]:
-        values, weights = np.asarray(self.values), np.asarray(self.weights)
+        values, weights = np.asarray(self.points), np.asarray(self.masses)
         mean, used = weights @ values, weights != 0
 
         def quantiles(column: Array) -> Array:

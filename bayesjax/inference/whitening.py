@@ -35,6 +35,10 @@ class Whitening(NamedTuple):
     def gradient_from_free(self, gradient: Array) -> Array:
         return _times(gradient, self.matrix.T)
 
+    def conditional_sd(self) -> Array:
+        """Of each coordinate, with the others held fixed."""
+        return 1 / (self.inverse if self.inverse.ndim == 1 else (self.inverse**2).sum(1) ** 0.5)
+
     def diagonal(self) -> Whitening:
         """The diagonal one between the marginal and the conditional scales."""
         if self.matrix.ndim == 1:

@@ -12,14 +12,14 @@ import numpy as np
 from ..distributions.positive import Exponential, HalfStudentT
 from ..distributions.unit import Beta, Uniform
 from ..inference.infer import infer
-from ..inference.posterior import Posterior, refuse_too_many
+from ..inference.posterior import Posterior
 from ..inference.result import InferenceWarning
 from ..models.binding import Layout, flatten
 from ..models.data import fingerprint
 from ..models.model import Params
 from ..models.proposals import keys_from, random_words
 from ..numerics.blocks import matmul
-from ..numerics.inputs import POSITIVE, Array, checked, namespace, require
+from ..numerics.inputs import POSITIVE, Array, checked, namespace, refuse_too_many, require
 from ..numerics.rows import map_rows
 from ..regression.glm import COEFFICIENTS, default_prior
 from .counts import Counts, estimate_counts
@@ -197,6 +197,7 @@ def full_bayes(
     lkj: Array,
     effects: bool,
     route: Callable[..., Posterior] | None,
+    notes: tuple[str, ...],
 ) -> ExtendedPosterior:
     """`own` is the response that the model was made with, which centres a prior for counts."""
     lkj, (key, draw_key), accurate = checked(lkj, "lkj", POSITIVE), jax.random.split(key), np.True_
@@ -217,5 +218,13 @@ def full_bayes(
     values = _joint_draws(draw_key, design, y, counts, inner, layout)
     flat = design.names if counts is None else ()
     return ExtendedPosterior.of(
-        inner, layout, values, flat, fingerprint(y), accurate, design.factors * effects
+        inner,
+        layout,
+        values,
+        flat,
+        fingerprint(y),
+        accurate,
+        design.factors * effects,
+        counts is not None,
+        notes,
     )._warn()

@@ -29,6 +29,8 @@ class ExtendedPosterior(WeightedPosterior):
         mark: Array,
         accurate: Array,
         factors: tuple[Factor, ...],
+        is_discrete: bool,
+        notes: tuple[str, ...],
     ) -> ExtendedPosterior:
         """`flat` names what was integrated out under an improper prior."""
         improper = (*flat, *inner.improper)
@@ -39,12 +41,14 @@ class ExtendedPosterior(WeightedPosterior):
             log_evidence_error=inner.log_evidence_error,
             fingerprint=mark,
             proper=not improper,
+            is_discrete=is_discrete,
+            notes=notes,
             method=inner.method,
             layout=layout,
             improper=improper,
             reason=inner.reason,
-            values=values,
-            weights=inner._thinned(None)[1],
+            points=values,
+            masses=inner._thinned(None)[1],
             inner=inner,
             accurate=accurate,
             factors=factors,
@@ -60,14 +64,18 @@ class ExtendedPosterior(WeightedPosterior):
         ]
         return [*self.layout.labels()[: self.layout.size - len(named)], *named]
 
+    def _coordinates(self) -> dict[str, dict[str, list[Any]]]:
+        names = self.names[len(self.names) - len(self.factors) :]
+        return {
+            name: {f"{name}_group": x.levels.labels(), f"{name}_term": list(x.terms)}
+            for name, x in zip(names, self.factors, strict=True)
+        }
+
     def _chains(self) -> Array:
-        return on_host(self.values).reshape(*self.inner._chains().shape[:2], self.layout.size)
+        return on_host(self.points).reshape(*self.inner._chains().shape[:2], self.layout.size)
 
     def _weights(self) -> Array:
         return self.inner._weights()
-
-    def _equally_weighted(self) -> Array:
-        return self._chains() if self._weights() is None else super()._equally_weighted()
 
     def _marginal(self, name: str) -> Distribution:
         return self.inner._marginal(name) if name in self.inner.names else self._from_draws(name)

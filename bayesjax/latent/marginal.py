@@ -13,7 +13,7 @@ from ..distributions.supports import Interval, Support
 from ..inference.modes import Mode, mle
 from ..inference.result import Result
 from ..models.data import Data
-from ..models.model import Flat, LogDensity, Params, call
+from ..models.model import Flat, Landscape, LogDensity, Params, call
 from ..numerics.estimate import show
 from ..numerics.inputs import FINITE, Array, ArrayLike, as_float, checked, is_traced
 from ..numerics.linalg import cholesky, solve_lower
@@ -37,6 +37,9 @@ class WithPriors(LogDensity):
     @property
     def labels(self) -> Mapping[str, tuple[str, ...]]:
         return dict(self.labelled)
+
+    def landscape(self, with_prior: bool) -> Landscape:
+        return "smooth"
 
     def _check_entry(self, name: str, entry: Any) -> Any:
         if not isinstance(entry, Support | Flat | Distribution) or getattr(
@@ -171,6 +174,9 @@ class MarginalLikelihood(WithPriors):
     def _log_likelihood(self, params: Params, data: Data) -> Array:
         return self._regress(params, data)[0]
 
+    def landscape(self, with_prior: bool) -> Landscape:
+        return "unknown"
+
     def is_proper(self, entry: Any) -> bool | None:
         return None  # the evidence also holds the flat prior of β
 
@@ -185,7 +191,7 @@ class MarginalLikelihood(WithPriors):
         method: Literal["reml", "ml"] = "reml",
         init: Mapping[str, Any] | None = None,
     ) -> MarginalFit:
-        """A local maximum over ψ, which ignores any priors. With "ml", β is maximised too."""
+        """The maximum over ψ, which ignores any priors. With "ml", β is maximised too."""
         model = copy.copy(self)
         object.__setattr__(model, "reml", check_method(method))
         mode = mle(model, data, init=init)

@@ -235,7 +235,8 @@ class MixedModel(eqx.Module):
             route: `(key, model) -> Posterior`, such as `bj.mcmc`; by default `bj.infer`.
         """
         counts = self._counts(y := self._response(y), nodes)
-        return full_bayes(as_key(key), self.design, y, self.y, counts, prior, lkj, effects, route)
+        options = prior, lkj, effects, route, tuple(filter(None, [self.recipe.coding]))
+        return full_bayes(as_key(key), self.design, y, self.y, counts, *options)
 
     def __repr__(self) -> str:
         sizes = "".join(f", {len(x.levels)} of {x.name}" for x in self.design.factors)

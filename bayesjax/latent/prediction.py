@@ -12,9 +12,9 @@ from ..distributions.base import Distribution
 from ..distributions.draws import unchecked_draws
 from ..distributions.predictive import Predictive
 from ..distributions.real import Normal
-from ..inference.posterior import Posterior, refuse_too_many
+from ..inference.posterior import Posterior
 from ..numerics.blocks import invert
-from ..numerics.inputs import Array, namespace, on_host
+from ..numerics.inputs import Array, namespace, on_host, refuse_too_many
 from ..regression.glm import Family
 from .design import MixedDesign
 from .elimination import Roots

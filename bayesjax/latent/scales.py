@@ -13,7 +13,8 @@ from ..inference.quadrature import QuadraturePosterior, integrate_near_modes
 from ..inference.survey import MAX_MODES, Survey
 from ..inference.whitening import Whitening
 from ..models.model import Params
-from ..models.target import Problem, Target
+from ..models.problem import Problem
+from ..models.target import Target
 from ..numerics.inputs import Array, is_traced, namespace
 from ..numerics.loops import differentiable_in_batches, on_cpu, transforming
 from ..numerics.maximise import maximise

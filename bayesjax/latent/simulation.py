@@ -9,14 +9,13 @@ import numpy as np
 
 from ..distributions.draws import unchecked_draws
 from ..distributions.region import Region
-from ..inference.posterior import refuse_too_many
 from ..inference.result import Result
 from ..inference.summary import Summary, labels_of, side_by_side
 from ..models.binding import Layout
 from ..models.model import takes_two
 from ..models.proposals import keys_from, random_words
 from ..numerics.blocks import matmul
-from ..numerics.inputs import Array, is_traced, namespace
+from ..numerics.inputs import Array, is_traced, namespace, refuse_too_many
 from ..numerics.loops import transforming
 from ..numerics.program import trace
 from ..numerics.rows import map_rows

@@ -12,7 +12,7 @@ lazy import pandas
 from ..distributions.base import Distribution
 from ..distributions.predictive import Predictive
 from ..distributions.real import Normal
-from ..inference.posterior import Posterior, refuse_too_many
+from ..inference.posterior import Posterior
 from ..inference.result import Result
 from ..numerics.inputs import (
     COUNT,
@@ -28,6 +28,7 @@ from ..numerics.inputs import (
     is_traced,
     namespace,
     on_host,
+    refuse_too_many,
     require,
 )
 from ..numerics.loops import batch_size, map_in_batches

@@ -182,7 +182,7 @@ def _integrate(hidden: Hidden, scales: dict[str, Any]) -> tuple[Any, ...]:
     post = posterior(hidden, priors, given)
     # Evenly spread nodes of equal weight. A long series needs few, as its scales are well known.
     count = int(np.clip(2**22 // len(hidden.y), 8, 64 * len(priors)))
-    nodes = namespace(post).asarray(post.values)[resample(post.weights, count, 0.5)]
+    nodes = namespace(post).asarray(post.points)[resample(post.masses, count, 0.5)]
     found, skews = _at_nodes(hidden, given, post.layout.split(nodes))
     medians = {name: post[name].median() for name in priors}
     return found, np.full(count, 1 / count), on_host(skews).mean(), post, medians

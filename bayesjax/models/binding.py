@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.supports import Support, real
+from ..numerics.faults import check_constants
 from ..numerics.inputs import (
     Array,
     UnknownNameError,
     as_float,
-    is_traced,
     namespace,
     require,
     require_float64,
     suggest,
 )
 from ..numerics.program import Program, trace
-from .data import Data
+from .data import Data, fingerprint
 from .model import AbstractModel, Params, support_of
 
 
@@ -133,6 +133,11 @@ class Binding:
         """Whether the prior of each parameter is proper, or None where that is not known."""
         return self.for_users(map(self.model.is_proper, self._entries))
 
+    @property
+    def fingerprint(self) -> Array:
+        """A hash of the observations, with their weights."""
+        return fingerprint(self.data.observations, getattr(self.model, "weights", None))
+
     def supports_for_users(self, entries: list) -> tuple[Support, ...]:
         return self.for_users(map(support_of, entries), real())
 
@@ -146,13 +151,16 @@ class Binding:
         self.data = Data(self._raw, keep_booleans=True)
         return function()
 
-    def trace(self, function: Callable[[Array], Any], size: int | None = None) -> Program:
+    def trace(
+        self, function: Callable[[Array], Any], size: int | None = None, is_density: bool = False
+    ) -> Program:
         """A function of one vector, by default the parameters, with the data it uses checked."""
         size = self.layout.size if size is None else size
-        program = self._allowing_masks(lambda: trace(function, size))
+        program = self._allowing_masks(
+            lambda: trace(function, size, written=self.model.functions, is_density=is_density)
+        )
         self.data.require(lambda x: x == x, program.constants, "Remove or fill in missing values.")
-        _refuse_stray_indices(program)
-        return program
+        return check_constants(program)
 
     def from_free(self, x: Array) -> tuple[Params, list, list[Array]]:
         """The parameters, their priors or supports, and the terms of the log Jacobian."""
@@ -210,16 +218,3 @@ def _origin(support: Support) -> Array:
 def _enter(free: Layout, name: str, support: Support, x: Array) -> tuple[Array, Array]:
     part = free.split(x)[name]
     return support.constrain(part), support.log_slope(part)
-
-
-def _refuse_stray_indices(program: Program) -> None:
-    """JAX clamps an index that is out of range, so groups numbered from 1 would merge silently."""
-    if not program.code.lookups or is_traced(ranges := program.index_ranges()):
-        return
-    for least, greatest, length in np.asarray(ranges):
-        if least < 0 or greatest >= length:
-            raise IndexError(
-                f"The model looks up index {least - length if least < 0 else greatest} on an axis "
-                f"of length {length}. Indices count from 0: check the group codes and the shapes "
-                "of the parameters. If clamping is meant, write x.at[i].get(mode='clip')."
-            )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 lazy import narwhals
 
-from ..numerics.inputs import Array, as_numbers, first_offender, is_key, is_traced
+from ..numerics.inputs import Array, as_numbers, first_offender, is_key, is_traced, namespace
 from ..numerics.splitmix import hash_each
 
 
@@ -42,6 +42,7 @@ class Data:
         self.keep_booleans, self.has_booleans = keep_booleans, False
         self.arrays: dict[str, Array] = {}
         self.unusable: dict[Any, str] = {}
+        self.edges: Any = None  # the observations on an end of their support, once a model saw them
         with jax.ensure_compile_time_eval():
             self.value = self._cast(_columns(raw) if _is_frame(raw) else raw, "data")
 
@@ -103,8 +104,18 @@ class Data:
         return 1.0 if y is None else np.size(y) / max(math.prod(shape), 1)
 
 
-def fingerprint(observations: Array) -> Array:
-    """A 64-bit hash of some numbers that ignores their order and type; 0 for None."""
+def fingerprint(observations: Array, weights: Array = None) -> Array:
+    """A 64-bit hash of some numbers that ignores their order and type; 0 for None.
+
+    A row with a whole weight counts as that many rows.
+    """
     if not isinstance(observations, jax.Array | np.ndarray | int | float):
         return np.uint64(0)
-    return hash_each(observations).sum()
+    hashes = hash_each(observations)
+    if weights is None:
+        return hashes.sum()
+    xp = namespace(observations, weights)
+    weights = xp.reshape(weights, (-1,) + (1,) * (np.ndim(observations) - 1))
+    weights = weights if xp is np else jax.lax.stop_gradient(weights)
+    whole, part = xp.divmod(xp.nan_to_num(weights), 1)
+    return (whole.astype(np.uint64) * hashes + (part > 0) * hash_each(part, hashes)).sum()

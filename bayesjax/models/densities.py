@@ -108,9 +108,9 @@ def fisher_information(
         return jnp.sum(list(terms.values())[-1])
 
     if kind == "observed":
-        return _observed(binding.trace(log_likelihood, len(kept)), x)
+        return _observed(binding.trace(log_likelihood, len(kept), is_density=True), x)
     require_likelihood(model, "The expected information")
-    program = binding.trace(lambda x: _law(binding, restore(x)), len(kept))
+    program = binding.trace(lambda x: _law(binding, restore(x)), len(kept), is_density=True)
     copies = model.copies(program.code.shapes, binding.data)
     if key is not None:
         return Estimate(*_simulated(program, x, copies, as_key(key), as_size(draws, "draws", 2)))
@@ -137,10 +137,10 @@ def log_priors(binding: Binding) -> Program:
     def evaluate(x: Array) -> Evaluation:
         params, _, slopes = binding.from_free(x)
         law = model.law(params, binding.data)
-        return Evaluation(0.0, flatten(slopes).sum(), 0.0, (), law)
+        return Evaluation(0.0, 0.0, flatten(slopes).sum(), 0.0, (), law, False)
 
     if model.blocks:
-        program = binding.trace(evaluate, binding.free.size)
+        program = binding.trace(evaluate, binding.free.size, is_density=True)
         term = JeffreysTerm.bind(binding, program)
 
     def each(values: Array) -> dict[str, Array]:
@@ -159,11 +159,11 @@ def _jeffreys_at(term: JeffreysTerm, program: Program, x: Array) -> Array:
 
 
 def log_likelihoods(binding: Binding) -> Program:
-    """From the parameters' values to the log likelihood of each observation."""
+    """From the parameters' values to the log likelihood of each observation, without its weight."""
 
     def each(values: Array) -> Array:
         law, y = binding.model.observe(binding.from_values(values)[0], binding.data)
-        return binding.model.weigh(law.log_prob(y))
+        return law.log_prob(y)
 
     return binding.trace(each)
 

@@ -4,7 +4,7 @@ import abc
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
+from ..distributions.multivariate import Dirichlet
 from ..distributions.supports import Interval, Simplex, Support, real
+from ..distributions.unit import Uniform
 from ..numerics.inputs import (
     NONNEGATIVE,
     Array,
@@ -29,6 +31,8 @@ from ..numerics.inputs import (
 from .data import Data
 
 type Params = dict[str, Array]
+# What is known of a log density: it has one mode; or it has few and wide ones; or nothing.
+type Landscape = Literal["unimodal", "smooth", "unknown"]
 
 
 class Flat(eqx.Module):
@@ -66,6 +70,15 @@ class Flat(eqx.Module):
         log_volume = jnp.sum(jnp.broadcast_to(jnp.log(box.upper - box.lower), box.shape))
         orderings = 0.0 if isinstance(self.support, Interval) else jax.lax.lgamma(length + 1)
         return rows * orderings - log_volume
+
+
+def as_distribution(prior: Any) -> Any:
+    """A flat prior on a bounded interval or a simplex as the distribution that it is."""
+    if not isinstance(prior, Flat) or not prior.is_proper:
+        return prior
+    if isinstance(support := prior.support, Simplex):
+        return Dirichlet(np.ones(support.shape))
+    return Uniform(support.lower, support.upper) if isinstance(support, Interval) else prior
 
 
 class Jeffreys(eqx.Module):
@@ -174,6 +187,12 @@ class AbstractModel(eqx.Module):
         return any(isinstance(entry, _Later) for entry in self.entries)
 
     @property
+    def functions(self) -> list[Callable[..., Any]]:
+        """Those that the model was made from."""
+        later = [entry.function for entry in self.entries if isinstance(entry, _Later)]
+        return [*later, *filter(callable, vars(self).values())]
+
+    @property
     def labels(self) -> Mapping[str, tuple[str, ...]]:
         """For a vector of real parameters, the names under which results show its entries."""
         return {}
@@ -182,6 +201,10 @@ class AbstractModel(eqx.Module):
     def notes(self) -> tuple[str, ...]:
         """What a reader of the estimates has to know, such as how the response was coded."""
         return ()
+
+    def landscape(self, with_prior: bool) -> Landscape:
+        """How hard the search for modes has to look."""
+        return "unknown"
 
     def encode(self, data: Any) -> Any:
         """The data that the model's functions see."""
@@ -264,11 +287,13 @@ class Model(AbstractModel):
     blocks: tuple[tuple[str, ...], ...] = eqx.field(static=True)  # of Jeffreys' prior
     held: Any  # its `at`
     weights: Array
+    removed: Array  # how much of each observation the likelihood leaves out
 
     def __init__(self, prior: Any, likelihood: Callable[..., Distribution]) -> None:
         if not callable(likelihood):
             raise TypeError("likelihood must be a function (params, data) -> Distribution.")
-        self.likelihood, self.blocks, self.held, self.weights = likelihood, (), None, None
+        self.likelihood, self.blocks, self.held = likelihood, (), None
+        self.weights = self.removed = None
         if isinstance(prior, Jeffreys) and prior.names:
             self.blocks, self.held = prior.blocks, prior.at
             prior = dict(zip(prior.names, map(_Unweighted, prior.supports), strict=True))
@@ -306,6 +331,12 @@ class Model(AbstractModel):
         """
         model = copy.copy(self)
         object.__setattr__(model, "weights", checked(weights, "weights", NONNEGATIVE))
+        return model
+
+    def _without(self, removed: Array) -> Self:
+        """The model for cross-validation. Unlike a weight, this leaves Jeffreys' prior as it is."""
+        model = copy.copy(self)
+        object.__setattr__(model, "removed", removed)
         return model
 
     def weigh(self, each: Array) -> Array:
@@ -353,7 +384,7 @@ class Model(AbstractModel):
                 "Broadcasting them would miscount the observations: give both the same shape."
             )
         if not is_traced(y):
-            _check_observations(law, np.asarray(y))
+            data.edges = _check_observations(law, np.asarray(y))
         return law, y
 
     def log_priors(self, params: Params, entries: list) -> dict[str, Array]:
@@ -364,8 +395,11 @@ class Model(AbstractModel):
 
     def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
         law, y = self.observe(params, data)
-        fit = {"The log likelihood of data['y']": self.weigh(law.log_prob(y))}
-        return self.log_priors(params, entries) | fit, law
+        fit = self.weigh(each := law.log_prob(y))
+        if self.removed is not None:
+            counts = self.weigh(np.ones(each.shape)) - self.removed
+            fit = counts * jnp.where(counts == 0, 0.0, each)
+        return self.log_priors(params, entries) | {"The log likelihood of data['y']": fit}, law
 
     def is_proper(self, entry: Any) -> bool | None:
         return getattr(entry, "is_proper", True)
@@ -381,8 +415,11 @@ def require_likelihood(model: Any, function: str) -> Model:
     return model
 
 
-def _check_observations(law: Distribution, y: np.ndarray) -> None:
-    """Refuse observations that no value of the parameters could produce."""
+def _check_observations(law: Distribution, y: np.ndarray) -> tuple[np.ndarray, str] | None:
+    """Refuse observations that no value of the parameters could produce.
+
+    Returns any that lie on an end of a continuous support, and that support in words.
+    """
     family = type(law).__name__
     if not (known := np.isfinite(y)).all():
         raise ValueError(f"data['y'] has {first_offender(y, known)}. Remove or fill in that row.")
@@ -394,3 +431,10 @@ def _check_observations(law: Distribution, y: np.ndarray) -> None:
         raise ValueError(
             f"data['y'] has {first_offender(y, valid)}, which {family} cannot produce."
         )
+    if law.is_discrete or not isinstance(support, Interval | Simplex):
+        return None
+    if isinstance(support, Simplex):
+        return ((y == 0).any(-1), "positive shares") if (y == 0).any() else None
+    lower, upper = (np.nan if is_traced(x) else np.asarray(x) for x in support.bounds)
+    on_edge = (y == lower) | (y == upper)
+    return (on_edge, f"from {np.min(lower):g} to {np.max(upper):g}") if on_edge.any() else None

@@ -1,30 +1,31 @@
 """A model and its data as a function of one unconstrained vector: what every route works on."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.supports import Interval, Support
-from ..numerics.inputs import Array, first_offender, is_traced, namespace
+from ..numerics.inputs import Array, namespace
 from ..numerics.program import Program
 from ..numerics.rows import map_rows
-from .binding import Binding, Layout, flatten
-from .data import Data, fingerprint
+from .binding import Layout
 from .jeffreys import JeffreysTerm
-from .model import AbstractModel
+from .model import Landscape
 
 
 class Evaluation(NamedTuple):
     log_density: Array  # without Jeffreys' prior
+    log_prior: Array  # likewise; 0 for a model that does not set its prior apart
     log_jacobian: Array
     values: Array  # all parameters on their own scale, flattened
     supports: tuple[Support, ...]
     law: Any  # of the observations, if Jeffreys' prior needs it
+    at_limit: Array  # whether that law has become its family's limit, as a t does the normal
 
 
 class Target(eqx.Module):
@@ -38,6 +39,9 @@ class Target(eqx.Module):
     proper: tuple[bool | None, ...] = eqx.field(static=True)  # each prior; None if not known
     # For a parameter with one bound, the sign of the way to infinity; else 0.
     outward: tuple[int, ...] = eqx.field(static=True)
+    landscape: Landscape = eqx.field(static=True)
+    is_discrete: bool | None = eqx.field(static=True)  # of the observations; None if not known
+    notes: tuple[str, ...] = eqx.field(static=True)
 
     def prepare(self) -> Callable[[Array], Array]:
         """The log density as a function. Call this outside loops, and its result inside."""
@@ -76,12 +80,27 @@ class Target(eqx.Module):
         heights = map_rows(self, points)
         return namespace(heights).where(heights < np.inf, heights, -np.inf)
 
+    def log_priors(self, points: Array) -> Array:
+        """The log prior density of the unconstrained coordinates at each row, or -inf."""
+        logs = map_rows(self.program, points, _without_likelihood)[1]
+        return namespace(logs).where(logs < np.inf, logs, -np.inf)
+
     def constrain(self, points: Array) -> Array:
         """The parameters on their own scale, for each row."""
-        is_real = not jax.tree.leaves(supports := self.program.code.varies.supports)
-        if is_real and all(isinstance(support, Interval) for support in supports):
+        if self.is_real.all():
             return points
-        return map_rows(self.program, points, _values)
+        return map_rows(self.program, points, _without_likelihood)[0]
+
+    @property
+    def is_real(self) -> np.ndarray:
+        """Which unconstrained coordinates are parameters themselves."""
+        supports = self.program.code.varies.supports
+        plain = [isinstance(x, Interval) and not jax.tree.leaves(x) for x in supports]
+        return np.repeat(np.array(plain, bool), list(map(math.prod, self.free.shapes)))
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.landscape != "unknown"
 
     @property
     def width(self) -> int:
@@ -100,95 +119,14 @@ class Target(eqx.Module):
     def identity(self, fingerprint: Array) -> dict[str, Any]:
         """The fields by which a posterior says what it is a posterior of."""
         proper = None if None in self.proper else all(self.proper)
-        names = {"layout": self.layout, "improper": self.improper}
-        return {"fingerprint": fingerprint, "proper": proper, **names}
+        names = {"layout": self.layout, "improper": self.improper, "notes": self.notes}
+        return {
+            "fingerprint": fingerprint,
+            "proper": proper,
+            "is_discrete": self.is_discrete,
+            **names,
+        }
 
 
-def _values(result: Evaluation) -> Array:
-    return result.values
-
-
-class Problem(Binding):
-    """A model and its observations, ready for a numerical route.
-
-    Attributes:
-        target: What the numerical routes take.
-        start: The unconstrained point at which searches begin.
-        fingerprint: A hash of the observations.
-    """
-
-    def __init__(
-        self,
-        model: AbstractModel,
-        data: Any,
-        init: Mapping[str, Any] | None = None,
-        *,
-        jacobian: bool = True,
-        prior: bool = True,
-        allow_empty: bool = False,
-    ) -> None:
-        super().__init__(model, data)
-        if self.free.size == 0 and not allow_empty:
-            raise ValueError("The model has no free parameter. For its evidence, use bj.infer.")
-        self._prior, self._blocks = prior, getattr(model, "blocks", ()) if prior else ()
-        program = self.trace(self._evaluate, self.free.size)
-        if None in self.propriety:
-            _refuse_outer_broadcast(program, self.data)
-        jeffreys = JeffreysTerm.bind(self, program) if self._blocks else None
-        outward = self.for_users(map(_outward, self.supports))
-        self.target = Target(
-            program, jeffreys, self.layout, self.free, jacobian, self.propriety, outward
-        )
-        self.start = self.complete(init, "init")
-        self.fingerprint = fingerprint(self.data.observations)
-
-    def _evaluate(self, x: Array) -> Evaluation:
-        params, entries, slopes = self.from_free(x)
-        terms, law = self.model.terms(params, entries, self.data)
-        chosen = list(terms.values())[0 if self._prior else -1 :]
-        density, jacobian, values = _combine(chosen, slopes, list(params.values()))
-        law = law if self._blocks else None
-        return Evaluation(density, jacobian, values, self.supports_for_users(entries), law)
-
-    def raise_not_finite(self) -> NoReturn:
-        """Say why no finite point was found, by running the model on concrete values."""
-        self.data.require(np.isfinite, self.target.program.constants, "The data must be finite.")
-        if self.target.jeffreys is not None:
-            self.target.jeffreys.refuse_if_singular(self.target.program, self.start, self.free)
-        params, entries, _ = self.from_free(jnp.asarray(self.start))
-        cause = "The gradient or Hessian of the log density is NaN or infinite"
-        for label, term in reversed(self.model.terms(params, entries, self.data)[0].items()):
-            if not is_traced(term) and not (finite := np.isfinite(term)).all():
-                cause = f"{label} is {first_offender(term, finite).replace(' (missing)', '')}"
-        with np.printoptions(threshold=6, precision=4):
-            where = ", ".join(f"{name} = {np.asarray(value)}" for name, value in params.items())
-        raise ValueError(
-            f"{cause} at the start ({where}), and it is not finite at 80 other points either. "
-            "Check the supports and the data, or give a valid point as init={...}."
-        )
-
-
-def _outward(support: Support) -> int:
-    if not isinstance(support, Interval):
-        return 0
-    return (support.upper is None) - (support.lower is None)
-
-
-# Compiled only so that tracing, which every plain call repeats, has less to do.
-@jax.jit
-def _combine(terms: list[Array], slopes: list[Array], values: list[Array]) -> tuple[Array, ...]:
-    totals = (sum(map(jnp.sum, parts), jnp.zeros(())) for parts in (terms, slopes))
-    return *totals, flatten(values)
-
-
-def _refuse_outer_broadcast(program: Program, data: Data) -> None:
-    """Catch n observations meeting n predictions in an n × n table, in a hand-written density."""
-    shapes = [array.shape for array in data.arrays.values()]
-    for n in program.code.outer_lengths - {1}:
-        if (n, n) in shapes or not {(n,), (n, 1)} & set(shapes):
-            continue
-        raise ValueError(
-            f"The log density combines data and predictions of shapes ({n},) and ({n}, 1), which "
-            f"broadcast to ({n}, {n}) and count each observation {n} times. Flatten the column "
-            "with .ravel(), or if the table is meant, expand both with jnp.broadcast_to."
-        )
+def _without_likelihood(result: Evaluation) -> tuple[Array, Array]:
+    return result.values, result.log_prior + result.log_jacobian

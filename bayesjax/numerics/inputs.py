@@ -14,6 +14,8 @@ type Array = Any
 # Whatever holds numbers: scalars, lists, arrays, pandas and Polars columns.
 type ArrayLike = Any
 
+MAX_STORED = 2**28
+
 
 class UnknownNameError(KeyError, ValueError):
     """A parameter or data column was asked for by a name that does not exist."""
@@ -39,11 +41,19 @@ def namespace(*trees: Any) -> Any:
 
 
 def require_float64() -> None:
-    if not jax.config.read("jax_enable_x64"):
+    if not jax.enable_x64.value:
         raise RuntimeError(
             "bayesjax needs float64, but jax_enable_x64 is off: in float32 log-probabilities of "
             "large counts have no correct digit. Unset JAX_ENABLE_X64, or set it to 1."
         )
+
+
+def on_one_device(value: Any) -> Any:
+    """Gather a concrete array that is sharded over a mesh: we divide the work in our own way."""
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    if not is_concrete or jax.sharding.is_single_device_sharding(value.sharding):
+        return value
+    return value if is_key(value) else np.asarray(value)
 
 
 def as_numbers(value: ArrayLike, name: str) -> Array:
@@ -54,7 +64,7 @@ def as_numbers(value: ArrayLike, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
-        array: Any = value if isinstance(value, jax.Array) else np.asarray(value)
+        array: Any = on_one_device(value) if isinstance(value, jax.Array) else np.asarray(value)
         if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
             # pandas' NA is the one missing marker that `float` rejects.
             known = [None if type(x).__name__ == "NAType" else x for x in array.flat]
@@ -177,3 +187,11 @@ def broadcast(**arrays: Array) -> list[Array]:
         raise ValueError(f"Shapes do not broadcast: {shapes}.") from None
     xp = namespace(arrays)
     return [x if x.shape == shape else xp.broadcast_to(x, shape) for x in arrays.values()]
+
+
+def refuse_too_many(draws: int, size: int, function: str) -> None:
+    if draws * size > MAX_STORED:
+        raise ValueError(
+            f"{draws:,} draws × {size:,} values is more than the {MAX_STORED:,} numbers that "
+            f"{function} stores. Ask for fewer."
+        )

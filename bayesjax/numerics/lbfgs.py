@@ -94,13 +94,13 @@ def lbfgs(objective: Objective, start: Array) -> Optimum:
             jnp.where(count + 1 < _ROUNDS, Status.RUNNING, Status.STALLED),
         )
         drift = step * (gradient * step > 1e-3 * gain)
-        return count + 1, Optimum(x, value, scale, drift, status, best.steps + steps)
+        return count + 1, Optimum(x, value, scale, drift, best.idle, status, best.steps + steps)
 
     _, start = lax.while_loop(
         lambda state: ~is_finite(state[1]) & (state[0] < 80),
         lambda state: (state[0] + 1, start + finite_start(state[0], len(start))),
         (0, start),
     )
-    zero = jnp.int64(0)
-    first = Optimum(start, jnp.float64(0), jnp.ones_like(start), jnp.zeros_like(start), zero, zero)
+    zero, zeros = jnp.int64(0), jnp.zeros_like(start)
+    first = Optimum(start, jnp.float64(0), zeros + 1, zeros, zeros > 0, zero, zero)
     return lax.while_loop(lambda state: state[1].status == Status.RUNNING, climb, (0, first))[1]

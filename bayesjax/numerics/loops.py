@@ -108,12 +108,25 @@ def differentiable_in_batches(function: Callable[..., Any], size: int) -> Callab
     return wrapped
 
 
+class Threads(concurrent.futures.ThreadPoolExecutor):
+    """A pool whose tasks keep the caller's precision and device, which JAX holds by thread."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        x64, device, errors = jax.enable_x64.value, jax.default_device.value, np.geterr()
+
+        def task() -> Any:
+            with jax.enable_x64(x64), jax.default_device(device), np.errstate(**errors):
+                return function(*args, **options)
+
+        return super().submit(task)
+
+
 def in_threads(function: Callable[[Any], Any], items: Sequence[Any], parallel: bool) -> list[Any]:
     """The results in order. The first is found alone, so that it compiles what the rest need."""
     first = function(items[0])
     if len(items) < 3 or not parallel:
         return [first, *map(function, items[1:])]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    with Threads(os.cpu_count()) as pool:
         return [first, *pool.map(function, items[1:])]
 
 

@@ -48,7 +48,9 @@ def _solve_from_each(problem: Any, starts: Array, dense: bool) -> Optimum:
         return row + moves_on, jnp.where(moves_on, 0, resumed + 1), found.point, best
 
     count, zero = jnp.maximum(jnp.isfinite(starts).all(1).sum(), 1), jnp.int64(0)
-    blank = Optimum(starts[0], -jnp.inf, jnp.eye(starts.shape[1]), starts[0], zero, zero)
+    blank = Optimum(
+        starts[0], -jnp.inf, jnp.eye(starts.shape[1]), starts[0], starts[0] > 0, zero, zero
+    )
     return jax.lax.while_loop(lambda x: x[0] < count, search, (zero, zero, starts[0], blank))[3]
 
 
@@ -81,7 +83,8 @@ def _maximise_jvp(dense: bool, primals: Any, tangents: Any) -> tuple[Optimum, Op
             (d_problem, d_point),
         )
     none = np.zeros((), jax.dtypes.float0)
-    return best, Optimum(d_point, valid * d_value, d_root, jnp.zeros_like(best.drift), none, none)
+    rest = jnp.zeros_like(best.drift), np.broadcast_to(none, best.idle.shape), none, none
+    return best, Optimum(d_point, valid * d_value, d_root, *rest)
 
 
 @jax.jit(static_argnames="dense")

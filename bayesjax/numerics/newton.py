@@ -36,6 +36,7 @@ class Optimum(NamedTuple):
     value: Array
     root: Array  # lower Cholesky factor of minus the Hessian; its rough diagonal if that is too big
     drift: Array  # the last step, with 0 for the coordinates that it hardly moved
+    idle: Array  # which of those are losing their curvature, so that no limit identifies them
     status: Array
     steps: Array
 
@@ -45,6 +46,7 @@ class _State(NamedTuple):
     step: Array
     gain: Array  # gradient · step, twice the rise that the quadratic model expects
     log_det: Array
+    scale: Array  # the root of the curvature along each coordinate
     searched: Array  # whether `step` comes from a line search
     fading: Array  # how many steps in a row the curvature has kept changing near the top
     kicks: Array
@@ -130,7 +132,7 @@ def _line_search(objective: Objective, state: _State, value: Array, wanted: Arra
 
 def _arrive(state: _State, x: Array, value: Array, gradient: Array, curvature: Array) -> _State:
     """Move to `x`, plan the next step and judge whether this is the end."""
-    root, scale, damping = _damped_root(curvature)
+    (root, scale, damping), is_bare = _damped_root(curvature), jnp.diagonal(curvature) == 0
     step = solve_cholesky(root, gradient)
     gain = jnp.sum(gradient * step)
     log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(root)))
@@ -151,11 +153,14 @@ def _arrive(state: _State, x: Array, value: Array, gradient: Array, curvature: A
         [Status.CONVERGED, Status.ESCAPING, Status.SINGULAR],
         Status.RUNNING,
     )
-    moves = step * ((step * scale) ** 2 > 1e-3 * gain)
+    fades = (scale < 0.9 * state.scale) & (fading > 0)
+    leaves = ((step * scale) ** 2 > 1e-3 * gain) | (fades & (jnp.abs(step) > 0.05))
+    moves = step * leaves
+    idle = jnp.where(status == Status.RUNNING, (fades | is_bare) & ~leaves, state.best.idle)
     drift = jnp.where((status == Status.RUNNING) & (gain > 0), moves, state.best.drift)
     step = jnp.where(on_saddle, 0.1 * scatter(state.kicks, len(x)) / scale, step)
-    best = Optimum(x, value, root, drift, status, state.best.steps)
-    return _State(best, step, gain, log_det, on_saddle, fading, state.kicks + on_saddle)
+    best = Optimum(x, value, root, drift, idle, status, state.best.steps)
+    return _State(best, step, gain, log_det, scale, on_saddle, fading, state.kicks + on_saddle)
 
 
 def newton(
@@ -201,10 +206,10 @@ def newton(
         return select(accept, _arrive(state, x, value, gradient, curvature), retreat)
 
     zeros, infinity, zero = jnp.zeros_like(start), jnp.float64(jnp.inf), jnp.int64(0)
-    best = Optimum(start, -infinity, jnp.eye(len(start)), zeros, zero, zero)
+    best = Optimum(start, -infinity, jnp.eye(len(start)), zeros, zeros > 0, zero, zero)
     best = lax.while_loop(
         lambda state: (state.best.status == Status.RUNNING) & (state.best.steps < limit),
         iterate,
-        _State(best, zeros, infinity, infinity, jnp.array(False), zero, zero),
+        _State(best, zeros, infinity, infinity, zeros, jnp.array(False), zero, zero),
     ).best
     return best._replace(status=jnp.where(best.status == 0, Status.STALLED, best.status))

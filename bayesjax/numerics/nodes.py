@@ -67,6 +67,44 @@ def line_nodes(function: LogFunction, shape: tuple[int, ...]) -> tuple[Array, Ar
     return jnp.concatenate([peak - distances[0], peak + distances[1]]), jnp.concatenate(log_weights)
 
 
+def find_cuts(function: LogFunction, shape: tuple[int, ...], valleys: int) -> Array:
+    """Sorted points between which the function has one peak: its top, and its main `valleys`."""
+    peak, scale, _ = _outline(function, shape)
+    distances = scale[:, None] * _column(np.geomspace(1e-2, 1e7, 256), shape)
+    points = jnp.concatenate([peak - distances[0, ::-1], peak[None], peak + distances[1]])
+    heights = _heights(function, points)
+    # A valley matters as much as the lower of the summits on its two sides.
+    summit = jnp.minimum(lax.cummax(heights), lax.cummax(heights, reverse=True))[1:-1]
+    is_valley = (heights[1:-1] <= heights[:-2]) & (heights[1:-1] < heights[2:])
+    rank = jnp.where(is_valley & (summit > heights[1:-1] + 1e-3), summit, -jnp.inf)
+    best = jnp.argsort(-rank, 0)[:valleys]
+    places, ranks = (jnp.take_along_axis(x, best, 0) for x in (points[1:-1], rank))
+    return jnp.sort(jnp.concatenate([jnp.where(ranks > -jnp.inf, places, peak), peak[None]]), 0)
+
+
+def interval_nodes(function: LogFunction, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """`line_nodes` between two ends, of which one may be infinite. They move with the ends."""
+    has_lower, has_upper, is_empty = lower > -jnp.inf, upper < jnp.inf, upper <= lower
+
+    def inside(v: Array, ends: Array) -> tuple[Array, Array]:
+        a, b = jnp.where(has_lower, ends[0], 0.0), jnp.where(has_upper, ends[1], 0.0)
+        width, v = jnp.where(has_lower & has_upper & ~is_empty, b - a, 1.0), jnp.clip(v, -700, 700)
+        between = jnp.where(v < 0, a + width * lax.logistic(v), b - width * lax.logistic(-v))
+        log_slope = jnp.log(width) - jnp.logaddexp(0, v) - jnp.logaddexp(0, -v)
+        x = jnp.where(has_lower, jnp.where(has_upper, between, a + jnp.exp(v)), b - jnp.exp(-v))
+        return x, jnp.where(has_lower, jnp.where(has_upper, log_slope, v), -v)
+
+    def on_line(v: Array) -> Array:
+        x, log_slope = inside(v, lax.stop_gradient(ends))
+        return jnp.where(jnp.abs(v) < 700, function(x) + log_slope, -jnp.inf)
+
+    ends = jnp.stack(jnp.broadcast_arrays(lower, upper))
+    v, log_weights = line_nodes(on_line, ends.shape[1:])
+    usable = jnp.isfinite(on_line(v))
+    x, log_slope = inside(jnp.where(usable, v, v[:1]), ends)
+    return x, jnp.where(usable & ~is_empty, log_weights + log_slope, -jnp.inf)
+
+
 def count_nodes(
     function: LogFunction, shape: tuple[int, ...], lower: Array, upper: Array
 ) -> tuple[Array, Array]:

@@ -6,8 +6,7 @@ stale answer, and a re-created lambda compiles again. A `Program` caches on what
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -17,151 +16,83 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .inputs import Array, is_traced
+from .inputs import Array, is_traced, on_one_device
+from .jaxprs import Digest, bind, digest, is_lifted, operations, split, within
+from .loops import on_cpu
+from .one_way import both_ways, is_equinox_check, is_one_way, is_solver
+from .stale import trace_afresh
 
-_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 # Free inside a fused loop, and a waste of memory traffic if stored.
 _VIEWS = ("broadcast_in_dim", "iota", "reshape", "squeeze")
 _COSTLY = ("lgamma", "custom_jvp_call")
-_digests: dict[bool, Any] = {rules: weakref.WeakKeyDictionary() for rules in (False, True)}
 
 
-class _Digest:
-    """A long tuple that computes its hash once."""
-
-    def __init__(self, parts: tuple[Hashable, ...]) -> None:
-        self.parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Digest) and self.parts == other.parts)
-
-
-def _split(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
-def _bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
-
-
-def _is_lifted(eqn: Any, position: int) -> bool:
-    """Whether an operand is a literal that becomes an argument. Exponents stay, for speed."""
-    exponent = eqn.primitive.name == "pow" and position == 1
-    return isinstance(eqn.invars[position], core.Literal) and not exponent
-
-
-def _describe(value: Any, rules: bool) -> Hashable:
-    """A parameter of an operation, as something that compares by content."""
-    if isinstance(value, _JAXPRS):
-        if value not in (known := _digests[rules]):
-            known[value] = _digest(value, lifted=False, rules=rules)
-        return known[value]
-    if isinstance(value, tuple | list):
-        return tuple(_describe(item, rules) for item in value)
-    if isinstance(value, np.ndarray | jax.Array) or not isinstance(value, Hashable):
-        numeric = hasattr(value, "dtype") and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        # What cannot be compared equals nothing, which costs a compilation and is never stale.
-        return (value.shape, np.asarray(value).tobytes()) if numeric else object()
-    return value
-
-
-def _describe_rule(eqn: Any) -> Hashable:
-    """A custom derivative by what it computes, since its function object is new in each trace."""
-
-    def pull_back(*inputs: Any) -> Any:
-        outputs, vjp = jax.vjp(lambda x: _bind(eqn, [*inputs[:fixed], *x]), inputs[fixed:])
-        return vjp(outputs)
-
-    fixed = eqn.params["num_consts"]
-    derivative = jax.make_jaxpr(pull_back)(*(var.aval for var in eqn.invars))
-    return _describe(derivative, rules=False)
-
-
-def _digest(closed: Any, *, lifted: bool, rules: bool) -> _Digest:
-    jaxpr, consts = _split(closed)
-    number = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    parts: list[Hashable] = [tuple(var.aval for var in number)]
-    parts += [] if lifted else [_describe(list(consts), rules)]
-
-    def atom(var: Any, is_argument: bool = False) -> Hashable:
-        if not isinstance(var, core.Literal):
-            return number[var]
-        return var.aval, None if is_argument else np.asarray(var.val).tobytes()
-
-    for eqn in jaxpr.eqns:
-        parts.append(eqn.primitive)
-        parts += [atom(var, lifted and _is_lifted(eqn, i)) for i, var in enumerate(eqn.invars)]
-        if eqn.primitive.name in _CUSTOM_RULES:
-            parts += [_describe(eqn.params["call_jaxpr"], rules), rules and _describe_rule(eqn)]
-        else:
-            parts += [(key, _describe(value, rules)) for key, value in eqn.params.items()]
-        for var in eqn.outvars:
-            number[var] = len(number)
-    return _Digest((*parts, *map(atom, jaxpr.outvars)))
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation of a jaxpr, nested ones included."""
-    for eqn in _split(jaxpr)[0].eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
-class _Slot:
+class Slot:
     """A value in a flattened jaxpr."""
 
     def __init__(self, aval: Any, value: Any = None, varies: bool = False) -> None:
         self.aval, self.value, self.varies = aval, value, varies
 
 
-def _run(step: Any, values: dict[_Slot, Any]) -> None:
+def _power(base: Array, exponent: Array, exponent_varies: bool) -> Array:
+    """A power whose slope at a base of 0 is 0, where JAX's is infinite.
+
+    A base such as `dose / c` stays 0 whatever the parameters, and 0 × ∞ would be NaN.
+    """
+    is_edge = (base == 0) & (exponent_varies | (exponent != jnp.floor(exponent)))
+    limit = jnp.where(exponent > 0, 0.0, jnp.where(exponent == 0, 1.0, jnp.inf))
+    return jnp.where(is_edge, limit, jnp.where(is_edge, 1.0, base) ** exponent)
+
+
+def run(step: Any, values: dict[Slot, Any]) -> None:
     eqn, inputs, outputs = step
-    operands = [values.get(slot, slot.value) for slot in inputs]
-    values.update(zip(outputs, _bind(eqn, operands), strict=True))
+    operands, name = [values.get(slot, slot.value) for slot in inputs], eqn.primitive.name
+    is_root = name in ("pow", "sqrt") and inputs[0].varies and inputs[0].aval.dtype == np.float64
+    if is_root and name == "sqrt":
+        is_zero = operands[0] == 0
+        results = [jnp.where(is_zero, 0.0, jnp.sqrt(jnp.where(is_zero, 1.0, operands[0])))]
+    elif is_root and (inputs[1].value is None or np.any(np.asarray(inputs[1].value) % 1)):
+        results = [_power(operands[0], operands[1], inputs[1].varies)]
+    else:
+        results = bind(eqn, operands)
+    values.update(zip(outputs, results, strict=True))
 
 
-class Code(_Digest):
+class Code(Digest):
     """The operations of a traced function, with calls inlined. Equal code computes the same."""
 
-    def __init__(self, closed: Any, shapes: Any, rules: bool) -> None:
-        self.shapes, self.tree = shapes, jax.tree.structure(shapes)
-        super().__init__((_digest(closed, lifted=True, rules=rules), self.tree, rules))
-        jaxpr, _ = _split(closed)
+    def __init__(self, closed: Any, shapes: Any, rules: bool, is_density: bool) -> None:
+        self.shapes, self.tree, self.is_density = shapes, jax.tree.structure(shapes), is_density
+        super().__init__((digest(closed, lifted=True, rules=rules), self.tree, rules, is_density))
+        jaxpr, _ = split(closed)
         # The jaxpr's parts, and not itself, so that a cached program keeps no data alive.
         self._source = jaxpr.constvars, jaxpr.invars, jaxpr.eqns, jaxpr.outvars
         self.size: int = jaxpr.invars[0].aval.size
 
     @cached_property
-    def flat(self) -> tuple[list[_Slot], list[Any], list[_Slot]]:
+    def flat(self) -> tuple[list[Slot], list[Any], list[Slot]]:
         """The slots of the point and the constants; the steps; the slots of the results."""
         constvars, invars, eqns, outvars = self._source
-        arguments = [_Slot(invars[0].aval, varies=True), *(_Slot(var.aval) for var in constvars)]
+        arguments = [Slot(invars[0].aval, varies=True), *(Slot(var.aval) for var in constvars)]
         steps = []
 
-        def inline(eqns: Any, slots: dict[Any, _Slot], outvars: Any, top: bool) -> list[_Slot]:
-            def read(var: Any, is_argument: bool = False) -> _Slot:
+        def inline(eqns: Any, slots: dict[Any, Slot], outvars: Any, top: bool) -> list[Slot]:
+            def read(var: Any, is_argument: bool = False) -> Slot:
                 if is_argument:
-                    arguments.append(_Slot(var.aval))
+                    arguments.append(Slot(var.aval))
                     return arguments[-1]
-                return _Slot(var.aval, var.val) if isinstance(var, core.Literal) else slots[var]
+                return Slot(var.aval, var.val) if isinstance(var, core.Literal) else slots[var]
 
             for eqn in eqns:
-                inputs = [read(var, top and _is_lifted(eqn, i)) for i, var in enumerate(eqn.invars)]
-                if eqn.primitive.name == "jit":
-                    inner, consts = _split(eqn.params["jaxpr"])
-                    known = [_Slot(v.aval, c) for v, c in zip(inner.constvars, consts, strict=True)]
+                inputs = [read(var, top and is_lifted(eqn, i)) for i, var in enumerate(eqn.invars)]
+                if eqn.primitive.name == "jit" and not is_equinox_check(eqn):
+                    inner, consts = split(eqn.params["jaxpr"])
+                    known = [Slot(v.aval, c) for v, c in zip(inner.constvars, consts, strict=True)]
                     scope = zip([*inner.constvars, *inner.invars], known + inputs, strict=True)
                     outputs = inline(inner.eqns, dict(scope), inner.outvars, top=False)
                 else:
                     varies = any(slot.varies for slot in inputs)
-                    outputs = [_Slot(var.aval, varies=varies) for var in eqn.outvars]
+                    outputs = [Slot(var.aval, varies=varies) for var in eqn.outvars]
                     steps.append((eqn, inputs, outputs))
                 slots.update(zip(eqn.outvars, outputs, strict=True))
             return [read(var) for var in outvars]
@@ -187,16 +118,25 @@ class Code(_Digest):
         return lengths
 
     @cached_property
-    def lookups(self) -> list[Any]:
-        """The steps that index by constants, and would clamp one that is out of range."""
-        unchecked = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-        return [
-            (eqn, inputs)
-            for eqn, inputs, _ in self.flat[1]
-            if eqn.primitive.name == "dynamic_slice"
-            or (eqn.primitive.name == "gather" and eqn.params["mode"] == unchecked)
-            if not any(slot.varies for slot in inputs[1:])
-        ]
+    def one_way(self) -> list[Any]:
+        """The steps that JAX can differentiate in one mode only, and those that depend on them."""
+        steps = []
+        reached: set[Slot] = set()
+        for step in self.flat[1] if self.is_density else ():
+            eqn, inputs, outputs = step
+            if any(x.varies for x in inputs) and (reached.intersection(inputs) or is_one_way(eqn)):
+                steps.append(step)
+                reached.update(outputs)
+        return steps
+
+    @cached_property
+    def has_solver(self) -> bool:
+        """Whether it has a loop under a `custom_vjp`, whose time can vary without limit."""
+        return any(is_solver(eqn) for eqn, _, _ in self.one_way)
+
+    @cached_property
+    def _varying(self) -> list[Any]:
+        return [eqn for eqn, inputs, _ in self.flat[1] if any(x.varies for x in inputs)]
 
     def _largest(self, varying: bool) -> int:
         steps = [(inputs, outputs) for _, inputs, outputs in self.flat[1]]
@@ -206,16 +146,15 @@ class Code(_Digest):
 
     @cached_property
     def width(self) -> int:
-        """The size of the largest array that each further point needs for itself."""
-        return self._largest(varying=True)
+        """The size of the largest array that each further point needs, inside loops too."""
+        nested = (x for eqn in self._varying for x in within(eqn) if x is not eqn)
+        made = (getattr(var.aval, "size", 1) for eqn in nested for var in eqn.outvars)
+        return max([self._largest(varying=True), *made])
 
     @cached_property
-    def deep_width(self) -> int:
-        """`width`, with the arrays inside loops too."""
-        steps = (eqn for eqn, _, outputs in self.flat[1] if any(x.varies for x in outputs))
-        inner = (x for eqn in steps for x in core.jaxprs_in_params(eqn.params))
-        made = (var.aval for x in inner for eqn in equations(x) for var in eqn.outvars)
-        return max([self.width, *(math.prod(getattr(aval, "shape", ())) for aval in made)])
+    def operations(self) -> int:
+        """Roughly how many numbers one evaluation touches, counting each turn of a loop."""
+        return max(sum(map(operations, self._varying)), 1)
 
     @cached_property
     def work(self) -> int:
@@ -228,10 +167,12 @@ class Program(eqx.Module):
 
     code: Code = eqx.field(static=True)
     constants: tuple[Array, ...]
+    valid: Array = None  # NaN where a check of traced constants has failed
 
     @property
     def width(self) -> int:
-        return self.code.width
+        """Points go through a solver one by one, or all would wait for the slowest."""
+        return max(self.code.width, 2**17 * (self.code.has_solver and on_cpu()))
 
     def prepare(self) -> Callable[[Array], Any]:
         """Do the array work that depends on the constants alone, and return the rest.
@@ -242,12 +183,12 @@ class Program(eqx.Module):
         known = dict(zip(arguments[1:], self.constants, strict=True))
 
         repeated = []
-        costly: set[_Slot] = set()
+        costly: set[Slot] = set()
         for step in steps:
             eqn, inputs, outputs = step
             varies = bool(eqn.effects) or any(slot.varies for slot in inputs)
             if not varies:
-                _run(step, known)
+                run(step, known)
             # Each stored value costs a kernel to compile, which simple arithmetic does not repay.
             is_small = all(math.prod(slot.aval.shape) < 32 for slot in inputs + outputs)
             if not is_small or eqn.primitive.name in _COSTLY or costly.intersection(inputs):
@@ -255,36 +196,36 @@ class Program(eqx.Module):
             if varies or outputs[0] not in costly or eqn.primitive.name in _VIEWS:
                 repeated.append(step)
 
+        deferred = set(map(id, self.code.one_way))
+
         def evaluate(point: Array) -> Any:
-            values = {**known, arguments[0]: point}
+            values = {**known, arguments[0]: point if self.valid is None else point * self.valid}
             for step in repeated:
-                _run(step, values)
+                if id(step) not in deferred:
+                    run(step, values)
+            for slot in (x for _, _, outputs in self.code.one_way for x in outputs if x in results):
+                values[slot] = self._result(slot)(values[arguments[0]], *self.constants)
             outputs = [jnp.asarray(values.get(slot, slot.value)) for slot in results]
             return jax.tree.unflatten(self.code.tree, outputs)
 
         return jax.jit(evaluate)
 
-    @jax.jit
-    def index_ranges(self) -> Array:
-        """For each axis of the code's `lookups`: the least and greatest index, and its length."""
-        arguments, steps, _ = self.code.flat
-        known, rows = dict(zip(arguments[1:], self.constants, strict=True)), []
-        for step in steps:
-            if not step[0].effects and not any(slot.varies for slot in step[1]):
-                _run(step, known)
-        for eqn, (operand, *indices) in self.code.lookups:
-            starts = [jnp.asarray(known.get(slot, slot.value), int) for slot in indices]
-            axes: Any = range(len(starts))
-            if eqn.primitive.name == "gather":
-                axes = eqn.params["dimension_numbers"].start_index_map
-                starts = list(jnp.moveaxis(starts[0], -1, 0))
-            for axis, start in zip(axes, starts, strict=True):
-                last = start.max(initial=-1) + eqn.params["slice_sizes"][axis] - 1
-                rows.append([start.min(initial=0), last, operand.aval.shape[axis]])
-        return jnp.array(rows).reshape(-1, 3)
+    def _result(self, slot: Slot) -> Callable[..., Array]:
+        """A result of `one_way` steps, as a function of the point and the constants."""
+        (arguments, steps, _), needed = self.code.flat, {slot}
+        for _, inputs, outputs in reversed(steps):
+            needed.update(inputs if needed.intersection(outputs) else ())
+
+        def evaluate(*inputs: Array) -> Array:
+            values = dict(zip(arguments, inputs, strict=True))
+            for step in (step for step in steps if needed.intersection(step[2])):
+                run(step, values)
+            return values[slot]
+
+        return both_ways(evaluate, self.code.has_solver)
 
 
-class Frozen(_Digest):
+class Frozen(Digest):
     """A user's function of single numbers, traced now, as a static value that compares by content.
 
     An argument that is two unsigned words reaches the function as a random key.
@@ -295,13 +236,13 @@ class Frozen(_Digest):
             keyed = (jax.random.wrap_key_data(x) if x.ndim else x for x in args)
             return jnp.asarray(function(*keyed), float)
 
-        self._closed, self._count = jax.make_jaxpr(call)(*examples), len(examples)
+        self._closed, self._count = trace_afresh(call, examples, function)[0], len(examples)
         if is_traced(self._closed.consts) or self._closed.out_avals[0].shape:
             raise TypeError(
                 f"{name} must map single numbers to one number, and may use parameters and data "
                 f"only through its arguments: pass them after {name}, as in Custom(f, mu, sigma)."
             )
-        super().__init__((_digest(self._closed, lifted=False, rules=True),))
+        super().__init__((digest(self._closed, lifted=False, rules=True),))
 
     def __call__(self, *args: Array) -> Array:
         return core.jaxpr_as_fun(self._closed)(*args[: self._count])[0]
@@ -313,11 +254,18 @@ def _first_equal(code: Code) -> Code:
     return code
 
 
-def trace(function: Callable[[Array], Any], size: int, rules: bool = True) -> Program:
+def trace(
+    function: Callable[[Array], Any],
+    size: int,
+    rules: bool = True,
+    written: Any = None,
+    is_density: bool = False,
+) -> Program:
     """Trace a function of a vector with `size` entries, lifting its constants to arguments.
 
     Without `rules`, code that differs only in its custom derivatives counts as equal. That saves
-    tracing them, for a program that will not be differentiated.
+    tracing them, for a program that will not be differentiated. `written` holds the user's own
+    functions that it calls. One that `is_density` gets derivatives of any order, in either mode.
     """
     point = jax.ShapeDtypeStruct((size,), jnp.float64)
 
@@ -327,11 +275,12 @@ def trace(function: Callable[[Array], Any], size: int, rules: bool = True) -> Pr
             lambda y: y if is_traced(y) or np.ndim(y) else jnp.where(True, y, y), function(x)
         )
 
-    closed, shapes = jax.make_jaxpr(lifted, return_shape=True)(point)
+    closed, shapes = trace_afresh(lifted, [point], written)
     literals = [
         var.val
-        for eqn in _split(closed)[0].eqns
+        for eqn in split(closed)[0].eqns
         for i, var in enumerate(eqn.invars)
-        if _is_lifted(eqn, i)
+        if is_lifted(eqn, i)
     ]
-    return Program(_first_equal(Code(closed, shapes, rules)), (*closed.consts, *literals))
+    constants = (*map(on_one_device, closed.consts), *literals)
+    return Program(_first_equal(Code(closed, shapes, rules, is_density)), constants)

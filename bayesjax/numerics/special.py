@@ -67,6 +67,20 @@ def log_sum_exp(terms: Array) -> Array:
     return top + safe_log(jnp.sum(jnp.exp(terms - top[..., None]), -1))
 
 
+def log_weighted_sum(weights: Array, logs: Array) -> Array:
+    """log Σ weights × exp(logs) over the last axis, with its slope in a weight of 0 too."""
+    is_zero = weights == 0
+    # The other weights go into the exponent, where the least of them cannot underflow.
+    terms = jnp.log(jnp.where(is_zero, 1.0, weights)) + jnp.where(
+        is_zero & ~(logs < jnp.inf), 0.0, logs
+    )
+    top = jax.lax.stop_gradient(jnp.max(jnp.where(is_zero, -jnp.inf, terms), -1))
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    shifted = terms - top[..., None]
+    sizes = jnp.exp(jnp.where(is_zero & (shifted > 700), 700.0, shifted))
+    return top + safe_log(jnp.sum(jnp.where(is_zero, weights, 1.0) * sizes, -1))
+
+
 @jax.custom_jvp
 def _sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), from the same exponential as `softplus`."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..distributions.base import Distribution
+from ..models.model import as_distribution
 from ..numerics.inputs import Array
 from .canvas import Axes, axes, finish, plain
 
@@ -12,7 +13,7 @@ _POINTS, _MOST_COUNTS = 400, 200
 
 
 def _single(law: Any) -> Any:
-    law = getattr(law, "posterior", law)
+    law = as_distribution(getattr(law, "posterior", law))
     if not isinstance(law, Distribution) or law.draw_shape:
         raise TypeError(
             f"A picture needs the distribution of one number, such as post['beta'][0], not {law!r}."

@@ -15,7 +15,7 @@ from ..distributions.positive import Exponential, LogNormal
 from ..distributions.real import Normal, normal_tails
 from ..distributions.supports import positive, real
 from ..models.binding import Layout
-from ..models.model import Flat, Jeffreys, Model, Params
+from ..models.model import Flat, Jeffreys, Landscape, Model, Params
 from ..numerics.inputs import COUNT, Array, checked, require
 from ..numerics.special import log1mexp
 from .design import Design, independent_root
@@ -132,10 +132,11 @@ class GLM(Model):
     """A `Model` whose parameters are named by its formula, and which takes new frames as data."""
 
     recipe: _Recipe = eqx.field(static=True)
+    has_weak_prior: bool = eqx.field(static=True)
 
-    def __init__(self, prior: Any, recipe: _Recipe) -> None:
+    def __init__(self, prior: Any, recipe: _Recipe, has_weak_prior: bool) -> None:
         super().__init__(prior, recipe.law)
-        self.recipe = recipe
+        self.recipe, self.has_weak_prior = recipe, has_weak_prior
 
     @property
     def labels(self) -> Mapping[str, tuple[str, ...]]:
@@ -145,6 +146,11 @@ class GLM(Model):
     @property
     def notes(self) -> tuple[str, ...]:
         return (self.recipe.coding,) if self.recipe.coding else ()
+
+    def landscape(self, with_prior: bool) -> Landscape:
+        """The likelihood is log-concave, if a Gaussian's is taken in β / σ and 1 / σ."""
+        is_concave = self.recipe.family.name != "negative_binomial"
+        return "unimodal" if is_concave and (self.has_weak_prior or not with_prior) else "smooth"
 
     def encode(self, data: Any) -> Any:
         is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design", 0)) == 2
@@ -247,4 +253,6 @@ def glm(
     independent_root(x, design.names)
     recipe = _Recipe(design, kind, response, RowArguments(arguments, table, response))
     data = {**_inputs(table, x, shift, counts), "y": y}
-    return GLM(_prior(prior, recipe, data), recipe), data
+    return GLM(
+        _prior(prior, recipe, data), recipe, isinstance(prior, str) and prior != "jeffreys"
+    ), data

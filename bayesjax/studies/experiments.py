@@ -21,7 +21,7 @@ from ..models.binding import Binding
 from ..models.densities import fisher_information, independent_entries
 from ..models.information import NotRegularError
 from ..models.model import Model
-from ..models.target import Problem
+from ..models.problem import Problem
 from ..numerics.inputs import (
     BINARY,
     COUNT,

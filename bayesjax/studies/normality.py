@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 lazy from scipy.special import ndtr
 
-from ..inference.posterior import refuse_too_many
 from ..inference.summary import Table
 from ..models.binding import Binding, flatten
 from ..models.densities import log_likelihoods
 from ..models.model import Model
-from ..models.target import Problem
+from ..models.problem import Problem
 from ..numerics.estimate import Estimate
-from ..numerics.inputs import Array, as_key, as_size, checked
+from ..numerics.inputs import Array, as_key, as_size, checked, refuse_too_many
 from ..numerics.linalg import cholesky, solve_lower
 from ..numerics.loops import batch_size, map_in_batches
 from ..numerics.program import trace

@@ -1,7 +1,6 @@
 """`study`: a function of a random key, many times, in chunks, on every device."""
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import math
@@ -14,16 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 lazy from jax.experimental import multihost_utils
-lazy from tqdm import tqdm
 
 from ..distributions.region import Region
-from ..inference.posterior import MAX_STORED
 from ..inference.result import Result, watching
 from ..inference.summary import side_by_side
 from ..numerics.devices import mesh_of
-from ..numerics.inputs import Array, as_key, as_size, is_key, is_traced, require_float64
-from ..numerics.loops import transforming
+from ..numerics.inputs import MAX_STORED, Array, as_key, as_size, is_key, is_traced, require_float64
+from ..numerics.loops import Threads, transforming
 from ..numerics.program import Program, trace
+from ..numerics.progress import progress_bar
 from ..numerics.rows import Block, block_for
 from .results import Study, Tally, replicate_key
 
@@ -75,7 +73,7 @@ class _Programs:
             chosen = {k: x[i] for k, x, i in zip(self.over, columns, places, strict=True)}
             return _outcome(self.function, replicate_key(self.key, *index), chosen)
 
-        program = trace(replicate, 2, rules=False)
+        program = trace(replicate, 2, rules=False, written=self.function)
         if is_traced(program):
             raise TypeError("study is a plain call. Under a transformation, use jax.vmap.")
         return program
@@ -130,7 +128,7 @@ class _Runner:
     def _block(self, program: Program) -> Block:
         if jax.tree.map(np.shape, program.code.shapes[0]) != jax.tree.map(np.shape, self.shapes):
             raise ValueError("The function, and any fallback, must always return the same shapes.")
-        block = block_for(program.code.deep_width, 2, mesh_of(jax.devices()))
+        block = block_for(program.width, 2, mesh_of(jax.devices()))
         each = -(-min(self.replicates, self.chunk or self.replicates) // block.devices)
         # A batch waits for its slowest member, so large analyses go one by one.
         return block._replace(
@@ -155,7 +153,7 @@ class _Runner:
 
     def chunks(self, starts: Array, stop: int) -> Iterator[tuple[int, Any, Array]]:
         """For each setting from its start: that setting, some values, and which failed."""
-        pool = concurrent.futures.ThreadPoolExecutor(self.workers)
+        pool = Threads(self.workers)
         waiting: collections.deque = collections.deque()
         ready = None
         try:
@@ -245,10 +243,11 @@ def study(
         _require_agreement(runner.programs[0], replicates, chunk, tally.done)
     if resume is not None:
         _check_resumable(resume, runner, keep)
-    tally, hidden = tally.resumed(replicates, keep), not progress or jax.process_index() > 0
-    options = {"initial": int(tally.done.sum()), "delay": 2, "leave": False, "disable": hidden}
+    tally, shown = tally.resumed(replicates, keep), progress and jax.process_index() == 0
     with (
-        tqdm(total=settings * replicates, **options) as bar,
+        progress_bar(
+            shown, total=settings * replicates, initial=int(tally.done.sum()), delay=2
+        ) as bar,
         contextlib.suppress(KeyboardInterrupt),
     ):
         for setting, values, failed in runner.chunks(tally.done, replicates):

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 import bayesjax as bj
+from bayesjax.numerics.jaxprs import equations
 from bayesjax.numerics.loops import map_in_batches
-from bayesjax.numerics.program import equations, trace
+from bayesjax.numerics.program import trace
 from bayesjax.numerics.rows import map_rows
 from bayesjax.numerics.splitmix import fast_key
 

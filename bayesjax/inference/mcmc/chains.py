@@ -23,12 +23,12 @@ lazy from blackjax.adaptation.step_size import (
     dual_averaging_adaptation,
 )
 lazy from blackjax.mcmc.hmc import HMCState
-lazy from tqdm import tqdm
 
 from ...models.target import Target
 from ...numerics.devices import accelerators, on_each
 from ...numerics.inputs import Array
-from ...numerics.loops import on_cpu, select
+from ...numerics.loops import Threads, on_cpu, select
+from ...numerics.progress import progress_bar
 from ...numerics.splitmix import fast_key
 from ..whitening import Whitening, refit, refit_to_draws
 from .kernels import Block, jump, sweep
@@ -133,7 +133,7 @@ class Host:
     """Runs the windows of a plain call in short pieces. Use it as a context manager."""
 
     def __init__(self, chains: int, progress: bool) -> None:
-        self.pool = concurrent.futures.ThreadPoolExecutor(min(chains, os.cpu_count() or 1))
+        self.pool = Threads(min(chains, os.cpu_count() or 1))
         self.stop, self.progress = threading.Event(), progress
         self.bar: Any = None
         self.began, self.done, self.total, self.label = time.perf_counter(), 0, 0, ""
@@ -152,9 +152,9 @@ class Host:
         self.label, self.total, self.done, self.seconds_each = label, total, 0, np.inf
 
     def _show(self) -> None:
-        if self.bar is None and self.progress and time.perf_counter() - self.began > 2:
-            self.bar = tqdm(total=self.total, desc=self.label, leave=False)
-        if self.bar is not None:
+        if self.bar is None and time.perf_counter() - self.began > 2:
+            self.bar = progress_bar(self.progress, total=self.total, desc=self.label)
+        if self.bar is not None and not self.bar.disable:
             if self.bar.desc != self.label or self.done < self.bar.n:
                 self.bar.desc = self.label
                 self.bar.reset(self.total)

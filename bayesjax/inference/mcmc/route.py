@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ...models.model import AbstractModel
+from ...models.problem import Problem
 from ...models.proposals import conditional_proposal
-from ...models.target import Problem, Target
+from ...models.target import Target
 from ...numerics.inputs import Array, as_key
 from ...numerics.maximise import DENSE_LIMIT
 from .chains import Plan

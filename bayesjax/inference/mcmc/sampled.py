@@ -11,8 +11,8 @@ from ...distributions.base import Distribution
 from ...models.model import Params
 from ...numerics.inputs import Array, namespace
 from ...numerics.newton import Status
-from ..modes import Search
 from ..posterior import Posterior
+from ..search import Search
 from ..survey import MAX_MODES
 
 MAX_R_HAT, MIN_ESS, MIN_BFMI, MAX_PARETO_K = 1.01, 400, 0.3, 0.5
@@ -58,7 +58,7 @@ class ChainDiagnostics(eqx.Module):
         """Whether each check passed."""
         return {
             "propriety": ~namespace(self).asarray(self.search.is_improper),
-            "modes": self.modes_mixed & (self.modes < MAX_MODES),
+            "modes": self.modes_mixed & (self.modes < MAX_MODES) & self.search.is_resolved,
             "normality": self.near_normal,
             "divergences": self.divergences == 0,
             "r_hat": (self.r_hat <= MAX_R_HAT).all(-1),
@@ -107,9 +107,28 @@ class SampledPosterior(Posterior):
         name = self.method.upper() if self.method in ("hmc", "nuts") else self.method.title()
         return f"{name}, {chains} chains × {draws} draws{modes}"
 
+    def _cause_of_divergences(self) -> str:
+        """Advice from where they happened: the entry whose values there are the most unusual."""
+        pooled, diverged = self._pooled(), np.ravel(self.statistics["diverging"]) > 0
+        if not diverged.any():
+            return ""
+        ranks = (pooled < np.median(pooled[diverged], 0)).mean(0)
+        entry = np.argmax(abs(ranks - 0.5))
+        general = (
+            "Declare any hard limit of the density in the supports, and look for a jump in it."
+        )
+        if abs(ranks[entry] - 0.5) < 0.3:
+            return general
+        is_low = ranks[entry] < 0.5
+        where = f"They gather where {self.layout.labels()[entry]} is {'low' if is_low else 'high'}."
+        has_effects = any(np.prod(shape) > 1 for shape in self.layout.shapes)
+        if is_low and has_effects and (pooled[:, entry] > 0).all():
+            return f"{where} If it is the scale of some effects, write them as mean + scale * z."
+        return f"{where} {general}"
+
     def _problems(self) -> list[str]:
         found = self.diagnostics
-        if found.search.status == Status.NOT_FINITE or found.search.is_improper:
+        if found.search.is_conclusive:
             return found.search.problems()
         passed, ess = found.checks(), np.minimum(found.ess_bulk, found.ess_tail)
         if found.modes > 1 and not passed["r_hat"]:
@@ -123,8 +142,7 @@ class SampledPosterior(Posterior):
             else "The posterior is a funnel, whose neck the chains cannot enter. Write "
             "hierarchical effects as mean + scale * z, or use bj.mixed_model.",
             "divergences": f"{found.divergences} trajectories diverged, so part of the posterior "
-            "may be missing. Write hierarchical effects as mean + scale * z, and declare any hard "
-            "limit of the density in the parameter's support.",
+            f"may be missing. {self._cause_of_divergences()}",
             "r_hat": f"The chains disagree on {self.layout.describe(~(found.r_hat <= MAX_R_HAT))} "
             f"(R-hat up to {np.max(found.r_hat):.3f}).",
             "ess": f"The effective sample size is {np.min(ess):.0f}, under {MIN_ESS}, for "

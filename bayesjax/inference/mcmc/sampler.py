@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...models.target import Problem, Target
-from ...numerics.inputs import MASS, Array, as_size, checked, namespace
+from ...models.problem import Problem
+from ...models.target import Target
+from ...numerics.inputs import MASS, Array, as_size, checked, namespace, refuse_too_many
 from ...numerics.loops import transforming
 from ...numerics.newton import Status
 from ..convergence import convergence
-from ..posterior import refuse_too_many
 from ..survey import Survey, are_modes_covered, look_around, screen, survey, unsurveyed
 from .bridge import bridge
 from .chains import Host, Plan, Run, run_chains
