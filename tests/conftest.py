@@ -9,8 +9,11 @@ import pytest
 
 import bayesjax  # noqa: F401  (turns on float64 before any test makes an array)
 
-# The suite's time is nearly all compilation, which these halve. Set XLA_FLAGS="" to do without.
-QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+# The suite's time is nearly all compilation, which these cut by a third. XLA_FLAGS="" drops them.
+QUICK = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("XLA_FLAGS", QUICK)
 gc.set_threshold(100_000)
 os.environ.setdefault("MPLBACKEND", "agg")

@@ -2,9 +2,12 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -46,3 +49,12 @@ def test_docstrings():
 def test_quickstart(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
     assert "draws: ok" in capsys.readouterr().out
+
+
+def test_the_readme_with_the_optimised_code_that_users_get():
+    """The other tests here compile with XLA's optimiser off, unless XLA_FLAGS is set."""
+    code = "\n".join([*python_blocks(ROOT / "README.md"), "print(post['dose'].mean())"])
+    run = [sys.executable, "-c", code]
+    printed = subprocess.check_output(run, env=os.environ | {"XLA_FLAGS": ""}, text=True)
+    exec(code, scope := {})
+    assert float(printed.split()[-1]) == pytest.approx(scope["post"]["dose"].mean(), rel=1e-9)

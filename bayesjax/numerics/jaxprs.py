@@ -72,7 +72,7 @@ def _describe_rule(eqn: Any) -> Hashable:
             *(x.aval for x in eqn.invars)
         )
     except Exception as error:  # a rule may refuse some of its inputs
-        return type(error)
+        return type(error).__name__
     return _describe(derivative, rules=False)
 
 

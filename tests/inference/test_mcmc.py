@@ -1,6 +1,7 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -16,6 +17,7 @@ from scipy import stats
 
 import bayesjax as bj
 from bayesjax.inference.convergence import convergence
+from bayesjax.numerics.progress import progress_bar
 from benchmarks import libraries, posteriors
 
 KEY = jax.random.key(0)
@@ -52,6 +54,10 @@ CENTRED_SCHOOLS = bj.Model(
     },
     lambda p: bj.Normal(p["theta"], [15, 10, 16, 11, 9, 11, 10, 18]),
 )
+SHIFTED_SCHOOLS = bj.Model(
+    {"mu": bj.Normal(0, 5), "x": bj.HalfCauchy(5), "z": bj.Normal(np.zeros(8))},
+    lambda p: bj.Normal(p["mu"] + p["x"] * p["z"], [15, 10, 16, 11, 9, 11, 10, 18]),
+)
 SCHOOLS = {"y": [28, 8, -3, 7, -1, 1, 18, 12]}
 # A model, its data, an event, its true probability, and how many of 40 runs must be ok.
 HARD = {
@@ -71,7 +77,7 @@ HARD = {
         30,
     ),
     # P(tau < 1) by quadrature over tau, with mu and theta integrated out exactly.
-    "funnel": (CENTRED_SCHOOLS, SCHOOLS, lambda p: p["x"] < 1, 0.2, 0),
+    "funnel, not centred": (SHIFTED_SCHOOLS, SCHOOLS, lambda p: p["x"] < 1, 0.2, 30),
 }
 
 
@@ -83,6 +89,19 @@ def test_no_run_is_ok_and_wrong(model, data, event, truth, needed):
     passed = [post.prob(event) for post in runs if post.ok]
     assert len(passed) >= needed
     assert all(abs(value - truth) < 4.5 * error for value, error in passed)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+def test_a_funnel_is_sampled_rightly_or_named():
+    for seed in range(40):
+        post = bj.mcmc(jax.random.key(seed), CENTRED_SCHOOLS, SCHOOLS, progress=False)
+        value, error = post.prob(lambda p: p["x"] < 1)
+        assert abs(post["mu"].mean() - 4.4) < 1.5  # even a failed run has sampled this posterior
+        if post.ok:
+            assert abs(value - 0.2) < 4.5 * error
+        else:
+            assert "mean + scale * z" in " ".join(post.problems)
 
 
 def test_forced_hmc_owns_up_to_tails_and_modes():
@@ -154,7 +173,8 @@ def test_thousands_of_dimensions_need_no_dense_matrix():
     np.testing.assert_allclose(post.summary()["sd"], sd, rtol=0.25)
 
 
-def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys, request):
+def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys, request, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     # A process started in the background inherits an ignored SIGINT.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
@@ -169,6 +189,12 @@ def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys, request):
     with pytest.raises(KeyboardInterrupt):
         bj.mcmc(KEY, wide, method="nuts", draws=50_000)
     assert time.perf_counter() - began < 60 and "NUTS" in capsys.readouterr().err
+
+
+def test_the_bar_stays_out_of_a_log(capsys):
+    with progress_bar(True, total=2) as bar:
+        bar.update()
+    assert not capsys.readouterr().err
 
 
 def test_diagnostics_agree_with_blackjax_and_arviz():

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from scipy import integrate, linalg, stats
 
 import bayesjax as bj
 from bayesjax.latent import structure
+from bayesjax.latent.bayes import default_priors, unpack
 from bayesjax.latent.estimation import likelihood
 
 KEY = jax.random.key(0)
@@ -74,14 +76,18 @@ def test_every_reference_case(reference):
         frame, known = frame.astype(dict.fromkeys(case["factors"], "category")), case["answers"]
         formula = case["formula"] + " + (1 | Mare)" * (case["kind"] == "lme_ar1")
         model = bj.mixed_model(formula, frame, ar1=case.get("group"), time=case.get("time"))
-        fit, fixed = model.fit(), pd.DataFrame(known["fixed"])
+        fit, fixed = model.fit(), pd.DataFrame(known["fixed"]).set_index("term")
+        names = [
+            re.sub(r"\[T\.(.*?)\]", r"\1", x).replace("Intercept", "(Intercept)") for x in fit.names
+        ]
+        assert len(names) == len(fixed)
         assert_allclose(fit.criterion, known["reml_criterion"], rtol=0, atol=1e-6)
         assert_allclose(model.fit(method="ml").criterion, known["ml_deviance"], rtol=0, atol=1e-6)
         assert fit.ok and fit.singular == known.get("singular", False)
         for ours, column in [(fit.coef, "estimate"), (fit.se, "se"), (fit.df, "df")][
             : 2 + ("df" in fixed)
         ]:
-            assert_allclose(np.sort(ours), np.sort(fixed[column]), 1e-4)
+            assert_allclose(ours, fixed.loc[names, column], 1e-4)
         assert_allclose(
             [fit.residual_sd, fit.phi or 0], [known["residual_sd"], known.get("phi", 0)], 1e-4
         )
@@ -375,3 +381,20 @@ def test_a_negative_correlation_survives_times_two_apart():
     model = bj.mixed_model("distance ~ age*Sex + (1|Subject)", frame, ar1="Subject", time="age")
     fit = model.fit()  # nlme, in the order of the rows, has -0.037533
     assert_allclose([fit.criterion, fit.phi * abs(fit.phi)], [433.7081, -0.037533], 2e-5)
+
+
+@pytest.mark.parametrize("lkj", [1.0, 3.0])
+def test_the_prior_of_the_correlations_is_lkj(lkj):
+    """Its density is det(R)^(lkj - 1), so each correlation is Beta(a, a) on (-1, 1)."""
+    design = bj.mixed_model("y ~ (x + w + o | g)", awkward_frame()).design
+    prior = default_priors(design, 1.0, True, lkj)
+    rng = np.random.default_rng(0)
+    draws = {
+        name: rng.beta(law.a, law.b, 20_000) if name.startswith("partial") else np.ones(20_000)
+        for name, law in prior.items()
+    }
+    root = jax.vmap(lambda params: unpack(design, params)[0][0])(draws)
+    correlations, marginal = np.asarray(root @ root.mT), stats.beta(lkj + 1, lkj + 1, -1, 2)
+    assert_allclose(np.diagonal(correlations, 0, 1, 2), 1)
+    for i, j in zip(*np.tril_indices(4, -1), strict=True):
+        assert stats.kstest(correlations[:, i, j], marginal.cdf).pvalue > 1e-3

@@ -5,6 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -159,3 +160,19 @@ def test_several_devices_and_two_hosts_give_the_same_replicates():
         numbers = np.array(output.split("found")[1].splitlines()[0].split(), float)
         assert_allclose(numbers, [4, *noise.values.ravel()], 1e-9)
     assert "Every process must" in outputs[1]
+
+
+def shares(key, n):
+    y = bj.Binomial(n, 0.3).sample(key)
+    return {"share": y / n, "region": bj.Beta(1 + y, 1 + n - y).interval(0.9), "pair": (y, y > 2)}
+
+
+def test_a_study_pickled_by_version_0_2_opens_and_resumes():
+    """The file is `shares`, six times with key 0, as stored under Python 3.11 and JAX 0.10."""
+    stored = pickle.loads((Path(__file__).parent / "study-0.2.0.pickle").read_bytes())
+    options = {"over": {"n": [5, 25]}}
+    resumed = bj.study(jax.random.key(0), shares, 9, resume=stored, **options)
+    afresh = pickle.loads(pickle.dumps(bj.study(jax.random.key(0), shares, 9, **options)))
+    np.testing.assert_array_equal(stored.values["share"], afresh.values["share"][:, :6])
+    np.testing.assert_allclose(resumed.values["region"].lower, afresh.values["region"].lower)
+    np.testing.assert_allclose(resumed.mean["share"], afresh.mean["share"])
