@@ -9,6 +9,7 @@ import jax
 
 from .evidence import bridge, jeffreys
 from .exact import arms, quantiles, regions
+from .gpu import gpu
 from .laplace import laplace
 from .mixed import counts, crossed, designs, full_bayes, groups, refits
 from .nonlinear import nonlinear
@@ -45,6 +46,7 @@ BENCHMARKS = {
         scripts,
         scalars,
         sweep,
+        gpu,
     ]
 }
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"

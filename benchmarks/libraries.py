@@ -108,6 +108,8 @@ def numpyro_sampler(model, data, dense_mass=False):
 
     kernel = numpyro.infer.NUTS(program, dense_mass=dense_mass)
     options = {"num_chains": 4, "progress_bar": False, "jit_model_args": True}
+    if jax.default_backend() != "cpu":
+        options["chain_method"] = "vectorized"  # as its docs advise on one accelerator
     mcmc = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=1000, **options)
 
     def sample(seed, data):

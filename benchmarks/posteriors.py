@@ -63,15 +63,15 @@ def logistic(m, d):
     m.observe("Logit", d["x"] @ m.param("beta", "Normal", 0.0, 5.0, size=25))
 
 
-def logistic_data(seed):
-    """10,000 × 25: neighbouring columns correlated 0.9, uncentred, on scales from 0.1 to 10."""
+def logistic_data(seed, rows=10_000):
+    """25 columns: neighbours correlated 0.9, uncentred, on scales from 0.1 to 10."""
     design, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
     lags = np.abs(np.subtract.outer(np.arange(24), np.arange(24)))
-    z = rng.multivariate_normal(np.zeros(24), 0.9**lags, 10_000)
+    z = rng.multivariate_normal(np.zeros(24), 0.9**lags, rows)
     scales = design.permutation(np.geomspace(0.1, 10, 24))
-    x = np.column_stack([np.ones(10_000), (z + design.uniform(0.5, 2, 24)) * scales])
+    x = np.column_stack([np.ones(rows), (z + design.uniform(0.5, 2, 24)) * scales])
     chance = 1 / (1 + np.exp(-z @ design.normal(0, 0.3, 24)))
-    return {"x": x, "y": (rng.random(10_000) < chance).astype(float)}
+    return {"x": x, "y": (rng.random(rows) < chance).astype(float)}
 
 
 def _mesquite_data(d):

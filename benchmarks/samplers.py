@@ -18,7 +18,7 @@ SETTINGS = ["bayesjax", "numpyro", "numpyro dense", "nutpie", "nutpie low-rank"]
 DEFAULTS = ["numpyro", "nutpie"]
 
 
-def _is_accurate(draws, reference):
+def is_accurate(draws, reference):
     """Whether every mean and sd is within five Monte Carlo errors of the reference."""
     import arviz
 
@@ -32,7 +32,15 @@ def _is_accurate(draws, reference):
     return True
 
 
-def _logistic_reference(data):
+def least_ess(draws):
+    """Over quantities of shape (chains, draws), in the bulk and the tails."""
+    import arviz
+
+    tails = {"method": "tail", "prob": (0.05, 0.95)}
+    return float(min(min(arviz.ess(x), arviz.ess(x, **tails)) for x in draws.values()))
+
+
+def logistic_reference(data):
     """Posterior moments by importance sampling in NumPy, which shares nothing with the samplers."""
     x, y, beta = data["x"], data["y"], np.zeros(25)
     for _ in range(20):
@@ -56,7 +64,6 @@ def _measure(setting, name, folder):
         import numpyro
 
         numpyro.set_host_device_count(4)  # parallel chains, as its docs advise on a CPU
-    import arviz
     import jax
 
     from . import libraries, posteriors
@@ -75,7 +82,7 @@ def _measure(setting, name, folder):
         seed = len(rates)
         if name == "logistic":
             model, data = posteriors.logistic, posteriors.logistic_data(seed)
-            reference = _logistic_reference(data)
+            reference = logistic_reference(data)
         else:
             model, (data, reference) = (
                 posteriors.POSTERIORDB[name][0],
@@ -89,9 +96,7 @@ def _measure(setting, name, folder):
         draws = sample(seed, data)
         seconds = time.perf_counter() - began
         draws, spent = posteriors.reported(draws), spent + seconds
-        tails = {"method": "tail", "prob": (0.05, 0.95)}
-        ess = min(min(arviz.ess(x), arviz.ess(x, **tails)) for x in draws.values())
-        rates.append(float(ess / seconds) if _is_accurate(draws, reference) else 0.0)
+        rates.append(least_ess(draws) / seconds if is_accurate(draws, reference) else 0.0)
     return {"first": rates[0], "repeat": statistics.median(rates[1:])}
 
 
@@ -136,7 +141,7 @@ def _infer_seconds():
         lambda key, data: bj.infer(key, model, data, accuracy=2000**-0.5),
         lambda seed: (jax.random.key(seed), posteriors.logistic_data(seed)),
     )
-    reference = _logistic_reference(posteriors.logistic_data(3)).values()
+    reference = logistic_reference(posteriors.logistic_data(3)).values()
     mean, sd = np.array([[row["mean"], row["sd"]] for row in reference]).T
     assert post.ok and np.all(abs(post["beta"].mean() - mean) < 0.12 * sd)
     np.testing.assert_allclose(post["beta"].sd(), sd, rtol=0.08)
