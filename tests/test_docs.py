@@ -57,4 +57,4 @@ def test_the_readme_with_the_optimised_code_that_users_get():
     run = [sys.executable, "-c", code]
     printed = subprocess.check_output(run, env=os.environ | {"XLA_FLAGS": ""}, text=True)
     exec(code, scope := {})
-    assert float(printed.split()[-1]) == pytest.approx(scope["post"]["dose"].mean(), rel=1e-9)
+    assert float(printed.split()[-1]) == pytest.approx(float(scope["post"]["dose"].mean()), 1e-9)

@@ -168,6 +168,7 @@ class Gridded(Univariate):
             """The log integrand, s steps past the edge."""
             x = jnp.minimum(rate * s, 300)
             growth = jnp.where(abs(x) < 1e-4, s**2 / 2, (jnp.expm1(x) - x) / rate**2)
+            growth = growth * (1 + rate * s - x)  # it keeps growing where x is capped
             back = jnp.where(abs(rate) < 1e-4, 0.5, (jnp.expm1(-rate) + rate) / rate**2)
             curvature = bend * jnp.exp(rate) * (rate / jnp.sinh(rate / 2) / 2) ** 2
             slope = logs[0] - logs[1] + curvature * back
@@ -190,18 +191,22 @@ class Gridded(Univariate):
         terms = jnp.sum(weights * jnp.where(weights > 1e-200, values, 0.0) ** power, 0)
         ends, outer, inner = (terms[np.array([i, -1 - i])] for i in (0, 40, 80))
         is_heavy = (jnp.abs(outer) > 1e-7 * jnp.abs(terms).max(0)) & (weights[1, [40, -41]] < 1e-5)
-        if (self.lower is None) == (self.upper is None):
-            # Each tail goes on as a geometric series, whose ratio is read inside the table.
-            ratio = jax.lax.stop_gradient(jnp.abs(outer / inner)) ** (1 / 40)
-            endless = is_heavy & ~(ratio**40 < 0.98)
-            ratio = jnp.where(is_heavy & ~endless, ratio, 0.0)
-            total = terms.sum(0) + jnp.sum(ends * ratio / (1 - ratio), 0)
-            return total / weights.sum((0, 1)), endless
-        is_up, (cut, tail, endless) = self.upper is None, self._outer_tail(centre, power)
-        is_heavy, is_past = is_heavy[int(is_up)], (self._positions(CELLS) >= cut) == is_up
-        total = jnp.where(is_heavy & is_past, 0.0, terms).sum(0) + jnp.where(is_heavy, tail, 0.0)
-        endless &= is_heavy
-        return total / weights.sum((0, 1)), jnp.stack([endless & (not is_up), endless & is_up])
+        # A tail goes on as a geometric series, whose ratio is read a little inside the table.
+        ratio = jax.lax.stop_gradient(jnp.abs(outer / inner)) ** (1 / 40)
+        endless = is_heavy & ~(ratio**40 < 0.98)
+        ratio = jnp.where(is_heavy & ~endless, ratio, 0.0)
+        series = ends * ratio / (1 - ratio)
+        total = terms.sum(0) + series.sum(0)
+        if (self.lower is None) != (self.upper is None):
+            # On a logarithm's scale, what lies beyond can be too much to leave to that series.
+            side, (cut, tail, diverges) = int(self.upper is None), self._outer_tail(centre, power)
+            is_large = jnp.abs(outer[side]) > 1e-3 * jnp.abs(terms).max(0)
+            is_remote = endless[side] | (is_heavy[side] & is_large)
+            is_past = (self._positions(CELLS) >= cut) == side
+            remote = jnp.where(is_past, 0.0, terms).sum(0) + series[1 - side] + tail
+            total = jnp.where(is_remote, remote, total)
+            endless = endless.at[side].set(is_remote & diverges)
+        return total / weights.sum((0, 1)), endless
 
     def _mean(self) -> Array:
         middle = jax.lax.stop_gradient(self.support.constrain(self.centre))

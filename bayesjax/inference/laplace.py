@@ -181,6 +181,11 @@ def _fit(target: Target, start: Array, shares: Array, mark: Array) -> LaplacePos
 
 
 def _fit_best_mode(problem: Problem) -> LaplacePosterior:
+    is_traced_call = transforming(problem.target, problem.start)
+    if is_traced_call or problem.target.landscape == "unimodal":
+        local = _fit(problem.target, problem.start, np.ones(1), problem.fingerprint)
+        if is_traced_call or int(local.diagnostics.search.status) != Status.STALLED:
+            return local
     main, modes, shares = look_around(problem)
     shares = np.roll(shares, -np.argmin((main.whitening.from_free(modes) ** 2).sum(1)))
     if (root := main.whitening.inverse).ndim == 1:
@@ -225,9 +230,6 @@ def laplace(
             "The support of one parameter depends on another, which laplace cannot carry back "
             "from the unconstrained scale. Use scale='natural', or bj.mcmc."
         )
-    if problem.target.landscape == "unimodal" or transforming(problem.target, problem.start):
-        posterior = _fit(problem.target, problem.start, np.ones(1), problem.fingerprint)
-    else:
-        posterior = _fit_best_mode(problem)
+    posterior = _fit_best_mode(problem)
     check_finite(problem, posterior.diagnostics.search.status)
     return posterior._warn()

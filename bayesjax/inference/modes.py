@@ -72,7 +72,8 @@ def _as_mode(target: Target, peak: Peak) -> Mode:
     valid, values = jnp.where(is_maximum, 1.0, jnp.nan), top.values
     if target.program.code.varies.at_limit:
         beyond = target.evaluate(peak.top + endless * jnp.sign(peak.heading)).values
-        values = jnp.where(beyond == values, values, jnp.sign(beyond - values) * jnp.inf)
+        is_infinite = on_boundary & (beyond != values)
+        values = jnp.where(is_infinite, jnp.sign(beyond - values) * jnp.inf, values)
     fields = valid * values, valid * peak.height, on_boundary, search
     return Mode(is_maximum & search.is_resolved, *fields, target.layout, target.notes)
 
@@ -83,12 +84,19 @@ def find_mode(target: Target, start: Array) -> Mode:
     return _as_mode(target, as_peak(target, maximise(target, start), start))
 
 
-def _estimate(problem: Problem) -> Mode:
+def _highest_mode(problem: Problem) -> Mode:
     target = problem.target
-    if target.landscape == "unimodal" or transforming(target, problem.start):
+    if transforming(target, problem.start):
+        return find_mode(target, problem.start)
+    if target.landscape == "unimodal":
         mode = find_mode(target, problem.start)
-    else:
-        mode = _as_mode(target, highest_peak(problem).main)
+        if int(mode.diagnostics.status) != Status.STALLED:
+            return mode
+    return _as_mode(target, highest_peak(problem).main)
+
+
+def _estimate(problem: Problem) -> Mode:
+    mode = _highest_mode(problem)
     check_finite(problem, mode.diagnostics.status)
     return mode._warn()
 

@@ -81,10 +81,11 @@ def _outranks(target: Target, peak: Peak, main: Peak) -> Array:
     A search that did not converge counts if it is clearly higher: the modes are then not the top.
     """
     xp, rise = namespace(peak, main), peak.height - main.height
-    margin = 2.0 if target.jacobian else 0.1
+    rounding = 1e-12 * xp.minimum(abs(main.height), 1e300)
+    margin = rounding + (2.0 if target.jacobian else 0.1)
     is_mode, was_mode = peak.log_mass > -np.inf, main.log_mass > -np.inf
     gain = peak.log_mass - main.log_mass if target.jacobian else rise
-    over_mode = xp.where(is_mode, gain > 1e-7, rise > margin)
+    over_mode = xp.where(is_mode, gain > rounding + 1e-7, rise > margin)
     over_failure = xp.where(is_mode, rise > -margin, rise > 1e-3)
     is_better = xp.where(was_mode, over_mode, over_failure) & ~_is_pole(target, peak, main)
     return is_better | (is_mode & _is_pole(target, main, peak))
@@ -215,7 +216,8 @@ def find_modes(target: Target, start: Array, traced: bool) -> Survey:
     log_masses = xp.where(xp.arange(MAX_MODES) == 0, main.log_mass, -np.inf)
     modes, heights = xp.tile(main.whitening.loc, (MAX_MODES, 1)), xp.full(MAX_MODES, main.height)
     tally, rough = _Tally(main, modes, log_masses, heights), main.search.rough
-    if target.landscape != "unimodal":
+    # With one mode there is nothing else to find, unless the search has stalled on its way there.
+    if target.landscape != "unimodal" or (not traced and main.search.status == Status.STALLED):
         tally, rough = (_search_once if traced else _search_widely)(target, tally, start)
     main, modes, log_masses, heights = tally
     # Beside a higher point that is no smooth mode, the modes are negligible or cannot be weighed.
@@ -230,14 +232,18 @@ def find_modes(target: Target, start: Array, traced: bool) -> Survey:
     return Survey(main._replace(search=search), modes[order], _shares(log_masses)[order])
 
 
-def _with_propriety(target: Target, found: Survey, traced: bool) -> Survey:
-    search = check_propriety(dataclasses.replace(target, jacobian=True), found.main, traced)
+def _with_propriety(target: Target, found: Survey, start: Array, traced: bool) -> Survey:
+    # A failed search may have begun too far out to follow a scale any further.
+    main, has_stalled = found.main, found.main.search.status == Status.STALLED
+    loc = namespace(main, start).where(has_stalled, start, main.whitening.loc)
+    main = main._replace(whitening=main.whitening._replace(loc=loc))
+    search = check_propriety(dataclasses.replace(target, jacobian=True), main, traced)
     return found._replace(main=found.main._replace(search=search))
 
 
 def survey(target: Target, start: Array, traced: bool) -> Survey:
     """Find the modes, and check that the posterior is proper."""
-    return _with_propriety(target, find_modes(target, start, traced), traced)
+    return _with_propriety(target, find_modes(target, start, traced), start, traced)
 
 
 def unsurveyed(target: Target, start: Array) -> Survey:
@@ -272,7 +278,7 @@ def highest_peak(problem: Problem) -> Survey:
 def look_around(problem: Problem) -> Survey:
     """`survey` in a plain call."""
     with np.errstate(all="ignore"):
-        return _with_propriety(problem.target, highest_peak(problem), traced=False)
+        return _with_propriety(problem.target, highest_peak(problem), on_host(problem.start), False)
 
 
 def are_modes_covered(found: Survey, frame: Whitening, points: Array, weights: Array) -> Array:

@@ -206,6 +206,10 @@ class AbstractModel(eqx.Module):
         """How hard the search for modes has to look."""
         return "unknown"
 
+    def guess(self, data: Any) -> np.ndarray | None:
+        """An unconstrained point near the mode, from concrete data, if the model knows one."""
+        return None
+
     def encode(self, data: Any) -> Any:
         """The data that the model's functions see."""
         return data

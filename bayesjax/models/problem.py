@@ -61,6 +61,8 @@ class Problem(Binding):
         self.start = self.complete(init, "init")
         if not transforming(program, self.start):
             self._refuse_open_edges()
+            if init is None and (guess := model.guess(self._raw)) is not None:
+                self.start = guess
 
     def _evaluate(self, x: Array) -> Evaluation:
         params, entries, slopes = self.from_free(x)

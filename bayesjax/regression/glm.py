@@ -152,6 +152,19 @@ class GLM(Model):
         is_concave = self.recipe.family.name != "negative_binomial"
         return "unimodal" if is_concave and (self.has_weak_prior or not with_prior) else "smooth"
 
+    def guess(self, data: Any) -> np.ndarray | None:
+        """Least squares, since a Gaussian's search from β = 0 and σ = 1 depends on the units."""
+        if self.recipe.family.name != "gaussian" or not self.has_weak_prior:
+            return None
+        x, y = np.asarray(data["design"], float), np.asarray(data["y"], float)
+        y, gram = y - np.asarray(data.get("offset", 0.0)), x.T @ x
+        lengths = np.sqrt(np.diagonal(gram))
+        if not (lengths > 0).all():
+            return None
+        beta = np.linalg.lstsq(gram / np.outer(lengths, lengths), y @ x / lengths)[0] / lengths
+        sigma = np.std(y - x @ beta)
+        return np.append(beta, np.log(sigma)) if sigma > 1e-9 * np.std(y) > 0 else None
+
     def encode(self, data: Any) -> Any:
         is_encoded = isinstance(data, Mapping) and np.ndim(data.get("design", 0)) == 2
         return data if is_encoded else self.recipe.encode(data)

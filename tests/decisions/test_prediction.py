@@ -54,13 +54,13 @@ def test_loo_against_exact_refits_and_arviz(route):
     assert found.elpd == pytest.approx(getattr(theirs, "elpd_loo", None) or theirs.elpd, abs=0.05)
     logs = stats.norm.logpdf(exported.posterior["mu"], 0, 2)
     np.testing.assert_allclose(exported.log_prior["mu"], logs)
-    with pytest.raises(ValueError, match="observations that the fit was made to"):
+    with pytest.raises(ValueError, match="that the fit was made to"):
         bj.loo(level(), post, {"y": Y + 1})
 
 
 def test_loo_flags_an_outlier_and_ranks_models():
     with pytest.warns(bj.InferenceWarning, match="2 of the observations"):
-        bj.loo(level(), bj.mcmc(KEY, level(), data := {"y": [0.0, 12.0]}), data)
+        bj.loo(level(), bj.mcmc(KEY, level(), data := {"y": [0.0, 12.0]}), data, refits=0)
     models = {"wide": level(), "tight": level(0.1)}
     fits = {k: bj.loo(m, bj.infer(KEY, m, {"y": Y}), {"y": Y}) for k, m in models.items()}
     table = bj.compare(fits)

@@ -203,7 +203,8 @@ def test_against_dense_algebra(terms, options, monkeypatch):
     assert_allclose(
         mean.scale**2, np.diag(k[n:, n:] - k[n:, :n] @ weights + gap @ cov @ gap.T), 1e-8
     )
-    assert_allclose(model.predict(fit, new).scale ** 2, mean.scale**2 + fit.residual_sd**2)
+    noisy = model.predict(fit, {**new, "w": np.full(len(gap), 4.0)})
+    assert_allclose(noisy.scale**2, mean.scale**2 + fit.residual_sd**2 / 4)
     if options:
         draws = model.simulate(KEY, fit, draws=4000) - frame.o.to_numpy() - x[:n] @ fit.coef
         white = linalg.solve_triangular(np.linalg.cholesky(v), draws.T, lower=True)

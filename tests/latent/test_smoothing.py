@@ -245,7 +245,9 @@ def test_dates_and_other_steps_keep_a_negative_correlation():
     dates = pd.Series(pd.date_range("2024-02-20", periods=12, freq="2D", tz="UTC"))
     found = bj.smooth(y, bj.AR1(-0.5, 1.25**-0.5), noise_sd=1, times=dates[kept])
     assert_allclose(found.to_pandas()["mean"], want.latent.mean(), 1e-12)
-    assert_allclose(found.forecast(times=dates[10:]).mean(), want.forecast(2).mean(), 1e-12)
+    assert_allclose(
+        found.forecast(times=dates[10:]).mean(), want.forecast(times=[10, 11]).mean(), 1e-12
+    )
 
 
 @pytest.mark.slow

@@ -53,7 +53,9 @@ def test_region_of_counts(ax):
 
 
 def test_laplace(ax):
-    bj.plot.laplace(bj.laplace(COIN, {"y": 1}, scale="natural")[ODD], bj.Beta(2, 10), ax=ax)
+    with pytest.warns(bj.InferenceWarning, match="far from normal"):
+        post = bj.laplace(COIN, {"y": 1}, scale="natural")
+    bj.plot.laplace(post[ODD], bj.Beta(2, 10), ax=ax)
     x, y = line(ax, "Laplace")
     assert_allclose(y, stats.norm(0.1, 0.009**0.5).pdf(x), 1e-6)
 

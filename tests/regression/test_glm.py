@@ -100,6 +100,11 @@ def test_the_default_prior_is_blind_to_units_and_coding():
     other["dose (mg)"] = (FRAME["dose (mg)"] + 2000) * 1e-8
     fits = [bj.quadrature(*bj.glm("y ~ `dose (mg)` + sex", frame)) for frame in (FRAME, other)]
     assert fits[0].log_evidence - fits[1].log_evidence == pytest.approx(8 * np.log(1e6), abs=1e-6)
+    for route in [bj.mle, bj.map_estimate]:
+        sigmas = [
+            route(*bj.glm("y ~ `dose (mg)` + sex", x)).params["sigma"] for x in (FRAME, other)
+        ]
+        assert sigmas[1] == pytest.approx(1e6 * float(sigmas[0]), rel=1e-6)
 
 
 def test_priors_by_name():
