@@ -50,7 +50,8 @@ from .latent.series import AR1, RandomWalk
 from .latent.smoothed import Smoothed
 from .latent.smoothing import smooth
 from .models.densities import fisher_information, log_prior
-from .models.model import Flat, Jeffreys, LogDensity, Model
+from .models.model import LogDensity, Model
+from .models.priors import Flat, Jeffreys
 from .numerics.estimate import Estimate
 from .regression.glm import glm
 from .studies.calibration import calibration

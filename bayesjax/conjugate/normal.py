@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ..distributions.real import Normal
 from ..distributions.supports import Interval
-from ..models.model import Flat
+from ..models.priors import Flat
 from ..numerics.inputs import COUNT, FINITE, POSITIVE, Array, ArrayLike, checked
 from ..numerics.special import LOG_2PI
 from .update import Step, Update, either, observations, unpack, update

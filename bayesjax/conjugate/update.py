@@ -11,7 +11,7 @@ import numpy as np
 
 from ..distributions.mixture import Mixture
 from ..distributions.unit import Beta, Uniform
-from ..models.model import Flat, as_distribution
+from ..models.priors import Flat, as_distribution
 from ..numerics.inputs import (
     Array,
     ArrayLike,

@@ -10,7 +10,7 @@ import numpy as np
 from ..distributions.base import Distribution
 from ..distributions.draws import Draws
 from ..distributions.pairs import OUTLINE
-from ..models.model import as_distribution
+from ..models.priors import as_distribution
 from ..numerics.inputs import Array, is_traced
 from ..numerics.quadrature import log_integral
 from ..numerics.special import safe_log

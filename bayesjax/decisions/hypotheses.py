@@ -12,7 +12,7 @@ from ..conjugate import Update
 from ..distributions.draws import Draws
 from ..distributions.gridded import Gridded
 from ..distributions.transformed import ConstrainedNormal
-from ..models.model import Flat, as_distribution
+from ..models.priors import Flat, as_distribution
 from ..numerics.estimate import show
 from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, namespace, on_host, require
 from ..numerics.loops import select

@@ -13,7 +13,8 @@ from ..distributions.supports import Interval, Support
 from ..inference.modes import Mode, mle
 from ..inference.result import Result
 from ..models.data import Data
-from ..models.model import Flat, Landscape, LogDensity, Params, call
+from ..models.model import Landscape, LogDensity, Params, call
+from ..models.priors import Flat
 from ..numerics.estimate import show
 from ..numerics.inputs import FINITE, Array, ArrayLike, as_float, checked, is_traced
 from ..numerics.linalg import cholesky, solve_lower

@@ -12,7 +12,7 @@ from ..distributions.base import Distribution
 from ..distributions.multivariate import Multivariate
 from ..distributions.real import Normal
 from ..distributions.supports import Interval, Support
-from ..models.model import Flat
+from ..models.priors import Flat
 from ..numerics.inputs import (
     FINITE,
     NONNEGATIVE,

@@ -21,7 +21,8 @@ from ..numerics.inputs import (
 )
 from ..numerics.program import Program, trace
 from .data import Data, fingerprint
-from .model import AbstractModel, Params, support_of
+from .model import AbstractModel, Params
+from .priors import support_of
 
 
 class Layout(NamedTuple):

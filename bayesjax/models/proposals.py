@@ -15,7 +15,8 @@ from ..distributions.supports import Interval
 from ..numerics.inputs import Array, is_traced, on_host
 from ..numerics.program import Program
 from .binding import Binding, flatten
-from .model import Params, call, support_of
+from .model import Params, call
+from .priors import support_of
 
 
 def random_words(key: Array, count: int) -> Array:

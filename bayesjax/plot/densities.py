@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..models.model import as_distribution
+from ..models.priors import as_distribution
 from ..numerics.inputs import Array
 from .canvas import Axes, axes, finish, plain
 

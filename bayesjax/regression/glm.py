@@ -15,7 +15,8 @@ from ..distributions.positive import Exponential, LogNormal
 from ..distributions.real import Normal, normal_tails
 from ..distributions.supports import positive, real
 from ..models.binding import Layout
-from ..models.model import Flat, Jeffreys, Landscape, Model, Params
+from ..models.model import Landscape, Model, Params
+from ..models.priors import Flat, Jeffreys
 from ..numerics.inputs import COUNT, Array, checked, require
 from ..numerics.special import log1mexp
 from .design import Design, independent_root
