@@ -63,7 +63,11 @@ class Mode(Result):
 @jax.jit
 def _as_mode(target: Target, peak: Peak) -> Mode:
     top, search = target.evaluate(peak.top), peak.search
-    drifts = zip(top.supports, target.free.split(peak.heading).values(), strict=True)
+    # A search can leap so far toward a family's limit that its last steps only polish the rest.
+    polished = jnp.where(abs(peak.heading) < 1e-5 * abs(peak.top), 0.0, peak.heading)
+    has_leapt = ~target.is_real & (peak.top > 30) & top.at_limit
+    heading = jnp.where(has_leapt.any(), jnp.where(has_leapt, 1.0, polished), peak.heading)
+    drifts = zip(top.supports, target.free.split(heading).values(), strict=True)
     endless = flatten((drift != 0) & ~support.is_bounded(drift) for support, drift in drifts) > 0
     # One parameter may run to infinity, if the law then has a limit.
     settles = (endless.sum() <= top.at_limit) & peak.is_identified
@@ -71,7 +75,7 @@ def _as_mode(target: Target, peak: Peak) -> Mode:
     is_maximum = (search.status == Status.CONVERGED) | on_boundary
     valid, values = jnp.where(is_maximum, 1.0, jnp.nan), top.values
     if target.program.code.varies.at_limit:
-        beyond = target.evaluate(peak.top + endless * jnp.sign(peak.heading)).values
+        beyond = target.evaluate(peak.top + endless * jnp.sign(heading)).values
         is_infinite = on_boundary & (beyond != values)
         values = jnp.where(is_infinite, jnp.sign(beyond - values) * jnp.inf, values)
     fields = valid * values, valid * peak.height, on_boundary, search

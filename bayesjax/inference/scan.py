@@ -6,6 +6,7 @@ line is refined until every wave has several points, and what stays unresolved i
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -44,10 +45,12 @@ class Scan(NamedTuple):
     starts: Sets of points to climb from, with their ranks, of which -inf marks an empty place. The
         first has the highest peaks of each line, apart from the base, and their log densities.
     rough: The coordinates along which a mode may hide.
+    rebounds: For each line, whether it falls and then rises again, in a plain call.
     """
 
     starts: list[tuple[Array, Array]]
     rough: Array
+    rebounds: Array
 
 
 def _along(base: Array, axes: np.ndarray, values: Array) -> Array:
@@ -154,6 +157,14 @@ def _highest_peaks(x: Array, heights: Array, centre: Array, top: Array) -> tuple
     return x[best], ranked[best]
 
 
+def _rebounds(heights: np.ndarray) -> np.ndarray:
+    """Whether each line has a valley that is more than rounding."""
+    heights = np.maximum(heights, -1e300)
+    left, right = (np.maximum.accumulate(x, 1) for x in (heights, heights[:, ::-1]))
+    depths = np.minimum(left, right[:, ::-1]) - heights
+    return ((depths > 0.5 + 1e-3 * (left[:, -1:] - heights)) & (heights > -1e300)).any(1)
+
+
 def _shifted_peaks(
     target: Target, lines: Lines, base: Array, i: int, x: Array
 ) -> tuple[Array, Array]:
@@ -199,7 +210,8 @@ def scan(target: Target, lines: Lines, base: Array, height: Array, sd: Array) ->
         places, peaks = np.stack(rows, 1)
     is_rough = unresolved > (_TOLERANCE if xp is np else _TRACED_TOLERANCE)
     rough = (is_rough[:, None] & (axes[:, None] == np.arange(len(base))[None])).any(0)
-    return Scan([(_along(base, axes, places), peaks.reshape(-1)), *shifted], rough)
+    rebounds = _rebounds(heights) if xp is np else None
+    return Scan([(_along(base, axes, places), peaks.reshape(-1)), *shifted], rough, rebounds)
 
 
 @functools.cache
@@ -208,15 +220,35 @@ def _latin_hypercube(count: int, size: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permuted(strata, axis=1)
 
 
-def prior_draws(target: Target, lines: Lines, base: Array, seed: int) -> tuple[Array, Array]:
-    """The best of many points spread over the prior, with more than its share in the tails."""
-    count = int(np.clip(2**24 // target.program.code.operations, 64, _DRAWS))
+def _spread(lines: Lines, base: Array, count: int, seed: int) -> np.ndarray:
+    """Points all over the prior, with more than its share in the tails."""
     uniform, shape = _latin_hypercube(count, len(lines.axes), seed), lines.quantiles.shape
     levels = np.where(np.arange(count) % 2, uniform, 1 / (1 + np.exp(12 - 18 * uniform)))
     points = np.tile(base, (count, 1))
     points[:, lines.axes] = _interpolate(
         levels, np.broadcast_to(lines.levels, shape), lines.quantiles
     ).T
-    heights = target.heights(points)
+    return points
+
+
+def prior_draws(target: Target, lines: Lines, base: Array, seed: int) -> tuple[Array, Array]:
+    """The best of many points spread over the prior."""
+    count = int(np.clip(2**24 // target.program.code.operations, 64, _DRAWS))
+    heights = target.heights(points := _spread(lines, base, count, seed))
     best = np.argsort(-heights)[:_PEAKS]
     return points[best], heights[best]
+
+
+def parallel_peaks(
+    target: Target, lines: Lines, base: Array, chosen: Array, count: int, seed: int
+) -> Array:
+    """The highest peak on each of `count` lines that are parallel to the `chosen` ones.
+
+    The place of a narrow dip shows only when the amplitude and the width are both near its own.
+    """
+    points = _spread(lines, base, 2 * count, seed)[1::2]
+    for point, i in zip(points, itertools.cycle(chosen)):
+        x = lines.quantiles[i]
+        heights = target.heights(_along(point, lines.axes[i : i + 1], x[None]))
+        point[lines.axes[i]] = _highest_peaks(x, heights, np.nan, heights.max())[0][0]
+    return points

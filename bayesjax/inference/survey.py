@@ -21,7 +21,7 @@ from ..numerics.newton import Status
 from ..numerics.rows import compile_rows
 from .pareto import tail_shape
 from .peaks import Peak, check_propriety, climb
-from .scan import MAX_LINES, Lines, Scan, choose_lines, prior_draws, scan
+from .scan import MAX_LINES, Lines, Scan, choose_lines, parallel_peaks, prior_draws, scan
 from .scouts import NEARBY, SCOUTS, fixed_noise, scout, starting_points
 from .search import Search, check_finite
 from .whitening import Whitening
@@ -168,12 +168,17 @@ def _scan_through(target: Target, lines: Lines, peak: Peak) -> Scan:
 
 def _follow_lines(target: Target, tally: _Tally, lines: Lines, seed: int) -> tuple[_Tally, Array]:
     """Climb from the peaks on the lines; unless there are none, from draws of the prior too."""
-    (starts, rough), main = _scan_through(target, lines, tally.main), tally.main
-    if main.log_mass > -np.inf and seed == 0 and starts[0][1].max() == -np.inf:
+    (starts, rough, rebounds), main = _scan_through(target, lines, tally.main), tally.main
+    is_plain = starts[0][1].max() == -np.inf and not rebounds.any()
+    if main.log_mass > -np.inf and seed == 0 and is_plain:
         return tally, rough
     draws, heights = prior_draws(target, lines, main.top, seed)
     if main.log_mass == -np.inf:  # it may have run so far that its lines show nothing
         starts += scan(target, lines, draws[0], heights[0], np.ones(len(main.top))).starts
+    elif rebounds.any() and not target.program.code.has_solver:
+        points = parallel_peaks(target, lines, main.top, np.flatnonzero(rebounds), SCOUTS, seed)
+        ends = jax.device_get(scout(target, main.whitening, points))
+        starts.append((ends.points, ends.heights))
     for points, ranks in [*starts, (draws, heights)]:
         tally = _examine(target, tally, points, ranks, False)
     return tally, rough
@@ -202,7 +207,7 @@ def _search_once(target: Target, tally: _Tally, start: Array) -> tuple[_Tally, A
     """Under a transformation: one round of scouts, and one scan."""
     (starts, ranks), rough = _send_scouts(target, tally, start, 0, True), tally.main.search.rough
     if (lines := choose_lines(target, tally.main.top)) is not None:
-        [(points, heights)], rough = _scan_through(target, lines, tally.main)
+        [(points, heights)], rough, _ = _scan_through(target, lines, tally.main)
         first = 2e6 + jnp.clip(heights - tally.main.height, -1e5, 1e5)
         ranks = jnp.append(ranks, jnp.where(heights > -np.inf, first, -np.inf))
         starts = jnp.concatenate([starts, points])

@@ -37,6 +37,11 @@ def _read_rows(
             "time orders AR(1) residuals, so it needs ar1=, the groups that have them."
         )
     if time is None and series:
+        if missing == "drop" and any(column.missing.any() for column in series):
+            raise ValueError(
+                "Some rows have no ar1 group, so the order of the others does not tell their "
+                "times. Give time=."
+            )
         codes = [pandas.Series(column.labels().codes) for column in series]
         time = codes[0].groupby(codes).cumcount()
     elif time is not None and np.ndim(time) + isinstance(time, str):

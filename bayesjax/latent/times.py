@@ -12,7 +12,13 @@ from ..numerics.inputs import FINITE, Array, checked, is_traced, namespace, on_h
 def as_times(times: Any) -> tuple[Array, bool]:
     """Numbers, with dates and durations in days; and whether they were dates."""
     if not is_traced(times):
-        is_zoned = getattr(getattr(times, "dtype", None), "tz", None) is not None
+        dtype = getattr(times, "dtype", None)
+        if hasattr(dtype, "freq"):
+            times = pandas.PeriodIndex(times).to_timestamp()
+        is_zoned = getattr(dtype, "tz", None) is not None
+        # Whole days go by the wall clock, which keeps them even across a change of the clocks.
+        if is_zoned and (local := pandas.DatetimeIndex(times)).is_normalized:
+            times = local.tz_localize(None)
         array = np.asarray(times, "M8[us]" if is_zoned else None)
         if array.dtype == object and array.size and hasattr(array.flat[0], "toordinal"):
             array = array.astype("M8[us]")

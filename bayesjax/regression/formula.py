@@ -56,11 +56,16 @@ def rename_odd(text: str, columns: Container[str], rename: Callable[[str], str])
 
 
 def split_formula(formula: str) -> tuple[str, str]:
-    """The response and the right-hand side, with R's power written as Python's."""
+    """The response and the right-hand side, with R's power and negation written as Python's."""
     if not isinstance(formula, str):
         raise TypeError(f"The formula must be text, such as 'y ~ x', but is {formula!r}.")
     text = re.sub(rf"({QUOTED})|\^", lambda match: match[1] or "**", formula)
-    sides = mask_quoted(text).split("~")
+    # R's ! binds loosely, as `not` does. After an operator Python allows only the tight ~.
+    text = re.sub(rf"({QUOTED})|(?<=\()\s*!(?!=)", lambda match: match[1] or "not ", text)
+    text = re.sub(rf"({QUOTED})|!(?=\(|[\w.]+\s*[)&|])", lambda match: match[1] or "~", text)
+    sides = re.split(r"(?<![(&|*+])(?<![(&|*+] )~", mask_quoted(text))
     if len(sides) != 2 or not all(side.strip() for side in sides):
         raise ValueError(f"The formula must have the form 'response ~ terms', but is {formula!r}.")
+    if re.search(r"-\s*offset\s*\(", sides[1]):
+        raise ValueError("An offset cannot be subtracted as a term. Write + offset(-x).")
     return text[: len(sides[0])].strip(), text[len(sides[0]) + 1 :].strip()

@@ -42,9 +42,16 @@ def _cyclic_spline(
         )
     if period is not None:
         x = options["lower_bound"] + (x - options["lower_bound"]) % period
-    basis = TRANSFORMS["cc"](x, *args, _state=_state, **options)
-    # Without a constraint the columns add up to 1, so one makes way for an intercept.
-    return FactorValues(basis, spans_intercept=_state["constraints"] is None, drop_field=1)
+    return _beside_intercept(TRANSFORMS["cc"](x, *args, _state=_state, **options), _state)
+
+
+def _natural_spline(x: Any, *args: Any, _state: Any = None, **options: Any) -> Any:
+    return _beside_intercept(TRANSFORMS["cr"](x, *args, _state=_state, **options), _state)
+
+
+def _beside_intercept(basis: Any, state: Any) -> Any:
+    """Without a constraint a spline's columns add up to 1, so one makes way for an intercept."""
+    return FactorValues(basis, spans_intercept=state["constraints"] is None, drop_field=1)
 
 
 def _within_limits(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,8 +74,11 @@ def functions() -> Mapping[str, Any]:
         "FALSE": False,
         "cbind": lambda *columns: np.column_stack(columns),
         "cc": stateful_transform(_cyclic_spline),
+        "cr": stateful_transform(_natural_spline),
+        "cs": stateful_transform(_natural_spline),
         "exp10": lambda x: 10.0**x,
         "factor": TRANSFORMS["C"],
+        "log": lambda x, base=np.e: np.log(as_number(x)) / np.log(base),
         "offset": as_number,
     }
     known |= {x: _within_limits(x, known[x]) for x in ["bs", "cc", "cr", "cs", "hashed", "poly"]}

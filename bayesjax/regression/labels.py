@@ -13,6 +13,7 @@ MAX_CODES = 12
 _INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
 _PUNCTUATION = re.compile(r"[.,;:]+(?=[ \n]|\Z)")
 _NUMBER = re.compile(r"[-+−]?[$€£]?(?!0\d)\.?\d[\d., ]*([eE][-+]?\d+)? ?[%€]?")
+_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d\d?:\S+)?")
 
 
 def clean(label: Any) -> Any:
@@ -81,7 +82,12 @@ def check_spelling(labels: pandas.Categorical, name: str) -> None:
 
 
 def refuse_numbers(labels: pandas.Categorical, name: str, rows: Any) -> None:
-    """Refuse text that is mostly numbers. `rows` has each label's position in the user's frame."""
+    """Refuse text that is dates, or mostly numbers. `rows` has their positions in the frame."""
+    if len(labels.categories) and all(_DATE.fullmatch(str(x)) for x in labels.categories):
+        raise ValueError(
+            f"The column {name!r} holds dates as text, such as {labels[0]!r}. Convert it to "
+            f"numbers, such as days. If they are labels, {_cure(name)}."
+        )
     is_number = np.array([bool(_NUMBER.fullmatch(str(x))) for x in labels.categories])
     cells = is_number[labels.codes]
     if is_number.sum() < 2 or max(is_number.mean(), cells.mean()) < 0.5:

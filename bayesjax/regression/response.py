@@ -54,20 +54,16 @@ class RowArguments:
     """The trials, offset and weights of a fit, and where new rows have theirs."""
 
     def __init__(self, given: Mapping[str, Any], table: Table, response: Response) -> None:
-        self._columns: dict[str, str | None] = {}
         values = {name: table.arguments[name] for name, x in given.items() if x is not None}
-        for name in values:
-            self._columns[name] = (
-                given[name]
-                if isinstance(given[name], str)
-                else name
-                if np.ndim(given[name])
-                else None
-            )
+        # A column of the fit's own frame that merely has an argument's name is not that argument.
+        self._columns = {name: None if name in table.available else name for name in given}
+        self._columns |= {name: name for name in values if np.ndim(given[name])}
+        self._columns |= {name: x for name, x in given.items() if isinstance(x, str)}
         self._counts = response.expression if response.values.shape[1] == 2 else None
         if self._counts:
-            values["trials"], self._columns["trials"] = response.values.sum(1), None
-        self._constants = {name: x[0] for name, x in values.items() if np.ptp(x) == 0}
+            values["trials"] = response.values.sum(1)
+        self._constants = dict.fromkeys(set(given) - set(values))
+        self._constants |= {name: x[0] for name, x in values.items() if np.ptp(x) == 0}
 
     def _at(self, frame: Frame, name: str) -> Any:
         column, counts = self._columns[name], self._counts if name == "trials" else None

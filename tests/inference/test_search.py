@@ -134,3 +134,18 @@ def test_faults_in_integer_data():
     cubic = bj.Model({"b": bj.Flat()}, lambda p, d: bj.Normal(p["b"] * d["x"] ** 3))
     with pytest.raises(OverflowError, match="as floats"):
         bj.mle(cubic, {"x": [10**7, 1], "y": [1, 2]})
+
+
+@pytest.mark.parametrize("seed", [4, 5, 14])
+def test_a_narrow_dip_beside_a_broad_bump(seed):
+    def bump(x, centre, width):
+        return jnp.exp(-(((x - centre) / width) ** 2) / 2)
+
+    model = bj.Model(
+        {"c": bj.Uniform(0, 100), "w": bj.HalfNormal(10), "A": bj.Normal(0, 10)},
+        lambda p, d: bj.Normal(p["A"] * bump(d["x"], p["c"], p["w"]), 1),
+    )
+    x, rng = np.linspace(0, 100, 500), np.random.default_rng(seed)
+    centre = rng.uniform(50, 95)
+    y = bump(x, 25, 8) - 8 * bump(x, centre, 0.3) + rng.normal(size=500)
+    assert abs(bj.mle(model, {"x": x, "y": y}).params["c"] - centre) < 0.2

@@ -110,3 +110,19 @@ def test_a_forecast_of_counts_needs_their_exposure():
     assert_allclose(fit([18, 22] * 2, family="binomial", trials=40).forecast(1).mean(), 20, 1e-3)
     with pytest.raises(ValueError, match="give trials="):
         fit([18, 22] * 2, family="binomial", trials=[40, 40, 40, 50]).forecast(1)
+
+
+def test_a_row_with_no_group_leaves_the_times_unknown():
+    frame = FRAME | {"g": [1, None, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4]}
+    with pytest.raises(ValueError, match="Give time="):
+        bj.mixed_model("y ~ 1 + (1 | g)", frame, ar1="g", missing="drop")
+
+
+def test_days_across_a_change_of_the_clocks_and_periods():
+    def spread(times):
+        return bj.smooth(FRAME["y"], bj.RandomWalk(1, 1), noise_sd=1, times=times).forecast(2).sd()
+
+    days = pd.date_range("2021-03-22", periods=12, tz="Europe/London")
+    assert_allclose(spread(days), spread(None))
+    months = pd.period_range("2021-01", periods=12, freq="M")
+    assert_allclose(spread(months), spread(pd.date_range("2021-01", periods=12, freq="MS")))

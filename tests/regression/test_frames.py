@@ -295,3 +295,30 @@ def test_a_prediction_does_not_depend_on_the_other_rows(predictors, rows):
     new, functions = predictors
     for predict in functions:
         assert_allclose(predict(new.iloc[rows].to_dict("list")), predict(new)[rows], 1e-9)
+
+
+def test_new_rows_replace_constant_trials_and_offsets():
+    counts, new = {"x": [0, 1, 2, 3], "y": [2, 4, 6, 9]}, {"x": [1], "trials": [50], "offset": [3]}
+    for formula, options in [("y ~ x", {"trials": 10, "offset": 1}), ("cbind(y, 10 - y) ~ x", {})]:
+        data = bj.glm(formula, counts, "binomial", **options)[0].encode(new)
+        assert_array_equal([data["trials"], data["offset"]], [[50], [3]])
+    # A column that the fit had, and did not use so, means something else.
+    model, _ = bj.glm("y ~ x", counts | {"trials": [1, 2, 3, 4]}, "binomial", trials=10)
+    assert_array_equal(model.encode(new)["trials"], [10])
+
+
+def test_negation_logarithms_and_natural_splines():
+    for term in ["I(!flag)", "I(~flag)", "I(x > 0 & !flag)", "I(!x % 2 == 0)"]:
+        assert_array_equal(design(f"y ~ {term}", T)[:, 1], X % 2)
+    assert_allclose(design("y ~ log(x, 2)", T)[:, 1], np.log2(X))
+    both = [design(f"y ~ {start} + cr(x, df=4)", T) for start in "01"]
+    assert_allclose(*(x @ np.linalg.lstsq(x, T["y"])[0] for x in both))
+
+
+def test_text_dates_and_a_subtracted_offset_are_refused():
+    frame = T | {"day": ["2020-01-01", "2020-01-02", "2020-01-09"] * 4}
+    with pytest.raises(ValueError, match="'day' holds dates as text"):
+        bj.glm("y ~ day", frame)
+    assert design("y ~ factor(day)", frame).shape == (12, 3)
+    with pytest.raises(ValueError, match=r"offset\(-x\)"):
+        bj.glm("y ~ x - offset(x)", T)

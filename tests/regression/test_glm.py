@@ -185,3 +185,10 @@ def test_links_against_their_own_likelihood(link, law):
     far = model.likelihood({"(coefficients)": np.array([0, 1.0])}, model.encode(new))
     tails = [law.logcdf(-30), law.logsf(5)]
     assert_allclose(far.log_prob(np.array([1, 0])), tails, 1e-12)
+
+
+def test_a_negative_binomial_with_a_slope_reaches_the_poisson():
+    frame = {"y": [2, 3, 3, 4, 5, 5, 7, 8], "x": np.arange(8)}
+    fit = bj.mle(*bj.glm("y ~ x", frame, "negative_binomial"))
+    assert fit.on_boundary
+    assert_allclose(fit.values, [0.800059, 0.184027, np.inf], atol=1e-6)
