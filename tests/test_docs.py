@@ -36,6 +36,7 @@ def test_page(page, capsys):
         assert promised in printed
 
 
+@pytest.mark.slow
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(bj.__path__, "bayesjax.")]
     results = [

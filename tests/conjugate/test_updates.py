@@ -173,6 +173,7 @@ def test_radiata_pine(reference):
     )
 
 
+@pytest.mark.slow
 def test_a_fitted_prior_maximises_the_marginal_likelihood():
     rng = np.random.default_rng(0)
     trials = rng.integers(5, 200, 300)

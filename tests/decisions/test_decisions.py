@@ -101,6 +101,7 @@ def test_prob_greater_in_far_tails_and_across_kinds():
     assert slope == pytest.approx(stats.norm.pdf(0.5))
 
 
+@pytest.mark.slow
 def test_expected_loss():
     a, b = stats.beta(30, 11), stats.beta(20, 5)
     expected = integrate.quad(lambda x: a.cdf(x) * b.sf(x), 0, 1, epsabs=0)[0]

@@ -82,6 +82,7 @@ def test_compare_mixes_routes():
         bj.bayes_factor(fits["grid"], bj.mcmc(KEY, level(), data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "tolerance"), [(1, 1e-6), (3, 0.04)])
 def test_sensitivity(size, tolerance):
     def model(sd, centre):

@@ -44,6 +44,7 @@ def test_density_tails_and_quantiles(ours, theirs):
     np.testing.assert_allclose(ours.sf(x), theirs.sf(x), rtol=1e-9)
 
 
+@pytest.mark.slow
 @each_family
 def test_moments_and_draws(ours, theirs):
     np.testing.assert_allclose([ours.mean(), ours.var()], theirs.stats(), rtol=1e-12)

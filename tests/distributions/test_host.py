@@ -16,6 +16,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_plain_equals_compiled(name):
     rng, family = np.random.default_rng(0), FAMILIES[name]

@@ -27,6 +27,7 @@ def test_boundaries_gaps_and_plateaus():
         tuple(regions[1])
 
 
+@pytest.mark.slow
 @given(SHAPES, SHAPES, MASSES)
 def test_a_region_has_its_mass_and_is_shortest(a, b, mass):
     for law in [bj.Beta(a, b), bj.Gamma(a, b), bj.InverseGamma(a, b), bj.LogNormal(0, 1 / a)]:

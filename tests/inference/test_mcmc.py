@@ -224,6 +224,7 @@ def test_a_gradient_is_refused_and_not_zero():
         jax.grad(lambda y: bj.mcmc(KEY, MEANS, {"y": y}).values.mean())(DATA["y"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 def test_switched_labels_are_found():
     prior = {"m": bj.Normal([70, 70], 20), "s": bj.HalfNormal([10, 10]), "w": bj.Dirichlet([2, 2])}

@@ -52,6 +52,7 @@ def test_laplace_owns_up_to_a_second_mode():
     assert post.diagnostics.coverage == pytest.approx(0.7 * 0.95, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_period_is_found_by_the_scan():
     model = periodic(bj.Uniform(1, 100))
     assert bj.mle(model, WAVE).params["P"] == pytest.approx(2.3)

@@ -98,6 +98,7 @@ def test_the_scale_of_a_count_smoother_is_a_maximum():
     assert_allclose(fit(None).prior.sd, best.x, 1e-4)
 
 
+@pytest.mark.slow
 def test_too_little_information_is_reported():
     with pytest.warns(bj.InferenceWarning, match="sparse"):
         assert not bj.smooth([0, 0, 1, 0, 0, 0], bj.AR1(0.1, 6.0), family="poisson").ok

@@ -218,6 +218,7 @@ def test_closed_form_hessian_is_that_of_autodiff():
     assert_allclose(ours, autodiff, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_transformations(no_compilation):
     model = bj.mixed_model("Reaction ~ Days + (1 | Subject)", SLEEP.iloc[5:])
     ys = model.simulate(KEY, model.fit(), draws=3)

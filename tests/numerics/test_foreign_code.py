@@ -172,6 +172,7 @@ with jax.enable_x64(True):
 """
 
 
+@pytest.mark.slow
 def test_a_local_float64_mode_and_sharded_data():
     run = subprocess.run([sys.executable, "-c", SETTINGS], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-2000:]

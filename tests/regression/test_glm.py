@@ -95,6 +95,7 @@ def test_a_caret_is_a_power():
     np.testing.assert_array_equal(data["design"][:, 1], np.arange(1, 9) ** 2)
 
 
+@pytest.mark.slow
 def test_the_default_prior_is_blind_to_units_and_coding():
     other = FRAME.assign(y=1e6 * FRAME["y"] + 1e8, sex=FRAME["sex"].replace("f", "w"))
     other["dose (mg)"] = (FRAME["dose (mg)"] + 2000) * 1e-8

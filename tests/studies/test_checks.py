@@ -53,6 +53,7 @@ def test_importance_sampling_gives_a_known_distance():
     assert (abs(found.distance - exact) < 4 * found.error).all() and found.error.max() < 0.003
 
 
+@pytest.mark.slow
 def test_logistic_regression_converges_and_the_uniform_does_not():
     def inputs(key):
         return {"x": jax.random.normal(key, (1600, 3))}

@@ -95,6 +95,7 @@ def test_an_interrupted_study_goes_on(monkeypatch):
         bj.study(KEY, draw, 10**9, GRID)
 
 
+@pytest.mark.slow
 def test_weights_count_rows():
     x, y, w = np.array([-1.0, 0, 1, 2]), np.array([0, 3, 2, 9]), [2, 1, 3, 0]
     for law in [
@@ -145,6 +146,7 @@ def launch(devices, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_several_devices_and_two_hosts_give_the_same_replicates():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
