@@ -68,7 +68,7 @@ class Description:
     names: tuple[str, ...]
     factors: tuple[Factor, ...]
     nodes: int
-    coding: str  # of a response of labels
+    coding: str = ""  # of a response of labels
 
 
 class SearchDiagnostics(eqx.Module):

@@ -182,7 +182,9 @@ def _check_resumable(old: Any, runner: _Runner, keep: bool) -> None:
     )
     if is_same and (known := old.tally.first) is not None:
         found = side_by_side(next(runner.chunks(np.zeros(1, int), 1))[1], 1)[0]
-        is_same = known.shape == found.shape and np.allclose(known, found, 1e-6, 0, True)
+        is_same = known.shape == found.shape and all(
+            np.isclose(known, found, 1e-6, 0) | np.isnan(known)
+        )
     if not is_same:
         raise ValueError("resume must be a study of the same key, function and settings.")
     if runner.replicates < old.replicates or (keep and old.tally.kept is None):

@@ -13,26 +13,14 @@ lazy import pandas
 from ..inference.result import Result
 from ..inference.summary import Table, labels_of, side_by_side
 from ..models.binding import Layout
-from ..numerics.estimate import Estimate
 from ..numerics.inputs import Array, as_size
+from .stored import FORMAT, restore
 
 MAX_LISTED = 100_000
 
 
 def replicate_key(key: Array, setting: Array, replicate: Array) -> Array:
     return jax.random.fold_in(jax.random.fold_in(key, setting), replicate)
-
-
-def _restored(tree: Any) -> Any:
-    """A pickled tree structure, in which Equinox's marker of an absent field is its own again."""
-    example: Any = jax.tree.structure(Estimate(0, 0))
-    absent = example.node_data()[1][0]
-    if (node := tree.node_data()) is None:
-        return tree
-    if issubclass(node[0], eqx.Module):
-        node = node[0], tuple(absent if type(x) is type(absent) else x for x in node[1])
-    children = list(map(_restored, tree.children()))
-    return tree.from_node_data_and_children(jax.tree_util.default_registry, node, children)
 
 
 class Tally:
@@ -48,9 +36,10 @@ class Tally:
         self.listed: list[tuple[int, int]] = []
         self.kept: list[np.ndarray] | None = None
         self.first: Any = None
+        self.format = FORMAT
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, tree=_restored(state["tree"]))
+        vars(self).update(restore(state))
 
     def resumed(self, replicates: int, keep: bool) -> Tally:
         """A copy with room for so many replicates."""
