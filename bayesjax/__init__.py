@@ -20,20 +20,26 @@ from .decisions.prediction import predict, simulate
 from .decisions.sensitivity import sensitivity
 from .decisions.validation import loo
 from .distributions.base import Distribution
-from .distributions.categorical import Categorical
-from .distributions.compound import BetaBinomial, DirichletMultinomial, Lomax
-from .distributions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
 from .distributions.custom import Custom
 from .distributions.draws import Draws
-from .distributions.gamma import Gamma, InverseGamma
+from .distributions.families.categorical import Categorical
+from .distributions.families.compound import BetaBinomial, DirichletMultinomial, Lomax
+from .distributions.families.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
+from .distributions.families.gamma import Gamma, InverseGamma
+from .distributions.families.multivariate import Dirichlet, MultivariateNormal, Ordered
+from .distributions.families.positive import (
+    Exponential,
+    HalfCauchy,
+    HalfNormal,
+    HalfStudentT,
+    LogNormal,
+)
+from .distributions.families.real import Cauchy, Normal, StudentT
+from .distributions.families.unit import Beta, Uniform
 from .distributions.mixture import Mixture
-from .distributions.multivariate import Dirichlet, MultivariateNormal, Ordered
 from .distributions.pairs import Difference, Ratio
-from .distributions.positive import Exponential, HalfCauchy, HalfNormal, HalfStudentT, LogNormal
-from .distributions.real import Cauchy, Normal, StudentT
 from .distributions.region import Region
 from .distributions.supports import Support, bounded, ordered, positive, real, simplex
-from .distributions.unit import Beta, Uniform
 from .inference.importance import importance
 from .inference.infer import infer
 from .inference.laplace import laplace
@@ -42,18 +48,18 @@ from .inference.modes import Mode, map_estimate, mle
 from .inference.posterior import Posterior
 from .inference.quadrature import quadrature
 from .inference.result import InferenceWarning
-from .latent.fit import MixedFit
-from .latent.marginal import MarginalLikelihood
-from .latent.mixed import MixedModel
-from .latent.reading import mixed_arrays, mixed_model
-from .latent.series import AR1, RandomWalk
-from .latent.smoothed import Smoothed
-from .latent.smoothing import smooth
 from .models.densities import fisher_information, log_prior
 from .models.model import LogDensity, Model
 from .models.priors import Flat, Jeffreys
 from .numerics.estimate import Estimate
 from .regression.glm import glm
+from .regression.mixed.fit import MixedFit
+from .regression.mixed.marginal import MarginalLikelihood
+from .regression.mixed.model import MixedModel
+from .regression.mixed.reading import mixed_arrays, mixed_model
+from .regression.series.series import AR1, RandomWalk
+from .regression.series.smoothed import Smoothed
+from .regression.series.smoothing import smooth
 from .studies.calibration import calibration
 from .studies.coverage import coverage
 from .studies.normality import asymptotic_normality

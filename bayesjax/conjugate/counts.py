@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from ..distributions.compound import BetaBinomial, DirichletMultinomial, Lomax, log_multinomial
-from ..distributions.counts import NegativeBinomial
-from ..distributions.gamma import Gamma
-from ..distributions.multivariate import Dirichlet
-from ..distributions.unit import Beta
-from ..numerics.inputs import (
+from ..distributions.families.compound import (
+    BetaBinomial,
+    DirichletMultinomial,
+    Lomax,
+    log_multinomial,
+)
+from ..distributions.families.counts import NegativeBinomial
+from ..distributions.families.gamma import Gamma
+from ..distributions.families.multivariate import Dirichlet
+from ..distributions.families.unit import Beta
+from ..numerics.special import log_beta, log_binomial, log_poisson, safe_log, with_logs
+from ..tracing.inputs import (
     BINARY,
     COUNT,
     NONNEGATIVE,
@@ -23,7 +29,6 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import log_beta, log_binomial, log_poisson, safe_log, with_logs
 from .update import Step, Update, either, evidence, observations, total_of, unpack, update
 
 

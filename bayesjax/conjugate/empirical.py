@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..distributions.gamma import Gamma
-from ..distributions.real import Normal
+from ..distributions.families.gamma import Gamma
+from ..distributions.families.real import Normal
+from ..distributions.families.unit import Beta
 from ..distributions.supports import real
-from ..distributions.unit import Beta
 from ..inference.modes import find_mode
 from ..inference.result import Result
 from ..inference.search import Search
 from ..models.model import LogDensity
 from ..models.problem import Problem
-from ..numerics.inputs import (
+from ..numerics.special import sigmoid
+from ..tracing.inputs import (
     FINITE,
     NONNEGATIVE,
     Array,
@@ -28,7 +29,6 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import sigmoid
 from .counts import binomial, exponential, poisson
 from .normal import normal
 

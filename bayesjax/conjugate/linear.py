@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..distributions.gamma import InverseGamma
-from ..distributions.multivariate import align, covariance_root
-from ..distributions.real import StudentT
-from ..numerics.inputs import (
+from ..distributions.families.gamma import InverseGamma
+from ..distributions.families.multivariate import align, covariance_root
+from ..distributions.families.real import StudentT
+from ..numerics.special import LOG_2PI, log_gamma_ratio
+from ..numerics.splitmix import hash_each
+from ..tracing.inputs import (
     COUNT,
     FINITE,
     NONNEGATIVE,
@@ -28,8 +30,6 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import LOG_2PI, log_gamma_ratio
-from ..numerics.splitmix import hash_each
 from .update import Step, Update, either, finish, observations, total_of, unpack
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..distributions.real import Normal
+from ..distributions.families.real import Normal
 from ..distributions.supports import Interval
 from ..models.priors import Flat
-from ..numerics.inputs import COUNT, FINITE, POSITIVE, Array, ArrayLike, checked
 from ..numerics.special import LOG_2PI
+from ..tracing.inputs import COUNT, FINITE, POSITIVE, Array, ArrayLike, checked
 from .update import Step, Update, either, observations, unpack, update
 
 

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..distributions.families.unit import Beta, Uniform
 from ..distributions.mixture import Mixture
-from ..distributions.unit import Beta, Uniform
 from ..models.priors import Flat, as_distribution
-from ..numerics.inputs import (
+from ..numerics.special import log_weighted_sum
+from ..numerics.splitmix import hash_each
+from ..tracing.inputs import (
     Array,
     ArrayLike,
     Domain,
@@ -22,8 +24,6 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import log_weighted_sum
-from ..numerics.splitmix import hash_each
 
 
 class Update(eqx.Module):

@@ -9,8 +9,8 @@ import numpy as np
 from ..distributions.base import Distribution, elementwise
 from ..distributions.draws import Draws
 from ..distributions.pairs import for_each_pair, locate_in, log_order, outline
-from ..numerics.inputs import Array, broadcast
 from ..numerics.quadrature import log_integral
+from ..tracing.inputs import Array, broadcast
 from .expectation import as_atoms, expect, scalar
 
 _PAIRS = 32

@@ -7,8 +7,8 @@ import equinox as eqx
 import numpy as np
 
 from ..inference.summary import Table
-from ..numerics.inputs import POSITIVE, Array, checked, is_traced, namespace, on_host
 from ..numerics.weights import log_sum
+from ..tracing.inputs import POSITIVE, Array, checked, is_traced, namespace, on_host
 from .validation import Loo, error_of_sum
 
 IMPROPER = (

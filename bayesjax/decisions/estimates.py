@@ -12,9 +12,9 @@ from .. import conjugate
 from ..distributions.base import Distribution
 from ..distributions.pairs import for_each_pair
 from ..numerics.estimate import show
-from ..numerics.inputs import POSITIVE, Array, ArrayLike, checked
-from ..numerics.program import Program, trace
 from ..numerics.roots import find_root
+from ..tracing.inputs import POSITIVE, Array, ArrayLike, checked
+from ..tracing.program import Program, trace
 from .expectation import as_atoms, expect, scalar
 
 

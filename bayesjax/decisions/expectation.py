@@ -11,9 +11,9 @@ from ..distributions.base import Distribution
 from ..distributions.draws import Draws
 from ..distributions.pairs import OUTLINE
 from ..models.priors import as_distribution
-from ..numerics.inputs import Array, is_traced
 from ..numerics.quadrature import log_integral
 from ..numerics.special import safe_log
+from ..tracing.inputs import Array, is_traced
 
 _TAIL = 1e-15
 _TRACED_TERMS, _MAX_TERMS = 4096, 2**22

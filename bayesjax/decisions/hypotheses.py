@@ -14,9 +14,9 @@ from ..distributions.gridded import Gridded
 from ..distributions.transformed import ConstrainedNormal
 from ..models.priors import Flat, as_distribution
 from ..numerics.estimate import show
-from ..numerics.inputs import MASS, NUMBER, Array, ArrayLike, checked, namespace, on_host, require
-from ..numerics.loops import select
 from ..numerics.special import log1mexp, log_sum_exp
+from ..tracing.inputs import MASS, NUMBER, Array, ArrayLike, checked, namespace, on_host, require
+from ..tracing.loops import select
 from .comparison import IMPROPER, evidences
 from .expectation import scalar
 

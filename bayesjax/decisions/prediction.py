@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.categorical import Categorical
 from ..distributions.custom import NO_DRAWS, Custom
 from ..distributions.draws import unchecked_draws
+from ..distributions.families.categorical import Categorical
 from ..distributions.mixture import Mixture
 from ..distributions.predictive import Predictive
 from ..distributions.univariate import Univariate
@@ -17,8 +17,8 @@ from ..inference.posterior import Posterior, bind
 from ..models.binding import Binding, flatten
 from ..models.model import Params, require_likelihood
 from ..models.proposals import keys_from, random_words
-from ..numerics.inputs import Array, as_key, as_size, is_traced, namespace, on_host, refuse_too_many
-from ..numerics.rows import map_rows
+from ..tracing.inputs import Array, as_key, as_size, is_traced, namespace, on_host, refuse_too_many
+from ..tracing.rows import map_rows
 
 
 def _law(binding: Binding, values: Array) -> Distribution:

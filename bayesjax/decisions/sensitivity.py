@@ -15,9 +15,9 @@ from ..inference.posterior import Posterior
 from ..inference.quadrature import quadrature
 from ..inference.result import Result
 from ..models.problem import Problem
-from ..numerics.inputs import FINITE, Array, checked, is_traced
-from ..numerics.rows import map_rows
 from ..numerics.weights import log_sum, normalise
+from ..tracing.inputs import FINITE, Array, checked, is_traced
+from ..tracing.rows import map_rows
 
 # The sd of the change in log weights for a difference: a bias under 1%, and quantiles that move.
 _TILT = 0.15

@@ -15,13 +15,13 @@ from ..inference.posterior import Posterior, bind
 from ..inference.result import InferenceWarning, Result
 from ..models.densities import log_likelihoods
 from ..models.model import Model
-from ..numerics.devices import in_blocks
-from ..numerics.inputs import Array, as_size, is_traced, namespace, refuse_too_many
-from ..numerics.loops import map_in_batches, on_cpu, transforming
-from ..numerics.program import Program
-from ..numerics.rows import map_rows
 from ..numerics.splitmix import hash_each, mix
 from ..numerics.weights import log_sum
+from ..tracing.devices import in_blocks
+from ..tracing.inputs import Array, as_size, is_traced, namespace, refuse_too_many
+from ..tracing.loops import map_in_batches, on_cpu, transforming
+from ..tracing.program import Program
+from ..tracing.rows import map_rows
 
 _BLOCK = 32
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.devices import accelerators, in_blocks
-from ..numerics.inputs import (
+from ..tracing.devices import accelerators, in_blocks
+from ..tracing.inputs import (
     MASS,
     NUMBER,
     PROBABILITY,
@@ -28,7 +28,7 @@ from ..numerics.inputs import (
     namespace,
     require_float64,
 )
-from ..numerics.loops import on_cpu, transforming
+from ..tracing.loops import on_cpu, transforming
 from .host import Counts, Standard
 from .region import Region, single
 from .supports import Support

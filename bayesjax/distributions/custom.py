@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import NUMBER, Array, ArrayLike, is_traced
 from ..numerics.nodes import count_nodes, find_cuts, interval_nodes, line_nodes
-from ..numerics.program import Frozen
 from ..numerics.special import log_sum_exp
+from ..tracing.inputs import NUMBER, Array, ArrayLike, is_traced
+from ..tracing.program import Frozen
 from .supports import Interval, real
 from .univariate import Point, Univariate
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 
-from ..numerics.inputs import (
+from ..numerics.special import LOG_2PI, safe_log
+from ..tracing.inputs import (
     NONNEGATIVE,
     NUMBER,
     Array,
@@ -20,9 +21,8 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import LOG_2PI, safe_log
 from .base import Distribution
-from .categorical import pick
+from .families.categorical import pick
 from .region import Region, union
 from .supports import Interval
 

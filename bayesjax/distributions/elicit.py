@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..numerics.inputs import MASS, Array, ArrayLike, Domain, broadcast, checked, on_host, require
 from ..numerics.roots import find_root
+from ..tracing.inputs import MASS, Array, ArrayLike, Domain, broadcast, checked, on_host, require
 
 
 def match_quantiles(

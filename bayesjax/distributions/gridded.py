@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, namespace
 from ..numerics.special import safe_log
-from .categorical import pick
+from ..tracing.inputs import Array, namespace
+from .families.categorical import pick
 from .supports import Interval
 from .univariate import Point, Univariate
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 lazy from scipy import special
 
-from ..numerics.inputs import Array
+from ..tracing.inputs import Array
 from .region import Region
 
 _LEAST_SHAPE, _MOST_SHAPE, _LEAST_TAIL = 0.2, 1e5, 1e-12

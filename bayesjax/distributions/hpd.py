@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..numerics.inputs import Array
-from ..numerics.loops import select
 from ..numerics.roots import find_root
+from ..tracing.inputs import Array
+from ..tracing.loops import select
 from .region import Region, union
 
 

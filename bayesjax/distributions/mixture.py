@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import PROBABILITY, Array, ArrayLike, broadcast, checked
 from ..numerics.special import log_weighted_sum, safe_log
-from .categorical import normalised, pick
+from ..tracing.inputs import PROBABILITY, Array, ArrayLike, broadcast, checked
+from .families.categorical import normalised, pick
 from .pairs import complete_tails
 from .supports import Interval
 from .univariate import Point, Univariate

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, broadcast
 from ..numerics.quadrature import log_integral, over_batch
 from ..numerics.special import log1mexp, safe_log
+from ..tracing.inputs import Array, broadcast
 from .supports import Interval
 from .univariate import Point, Univariate, normal_score
 

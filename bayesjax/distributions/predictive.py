@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array
-from .categorical import pick
+from ..tracing.inputs import Array
+from .families.categorical import pick
 from .mixture import Mixture
 from .univariate import normal_score
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, ArrayLike, as_float, is_traced, namespace, on_host
+from ..tracing.inputs import Array, ArrayLike, as_float, is_traced, namespace, on_host
 
 
 class Region(eqx.Module):

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import (
+from ..numerics.special import safe_log, sigmoid, softplus
+from ..tracing.inputs import (
     NUMBER,
     Array,
     ArrayLike,
@@ -20,7 +21,6 @@ from ..numerics.inputs import (
     on_host,
     require,
 )
-from ..numerics.special import safe_log, sigmoid, softplus
 
 
 class Support(eqx.Module):

@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, broadcast
-from .real import Normal
+from ..tracing.inputs import Array, broadcast
+from .families.real import Normal
 from .supports import Interval
 from .univariate import Point, Univariate
 

@@ -10,9 +10,9 @@ from jax import lax
 from jax.scipy.special import ndtri
 
 from ..numerics.incomplete import Pearson, series_step
-from ..numerics.inputs import Array
-from ..numerics.loops import select
 from ..numerics.roots import find_root
+from ..tracing.inputs import Array
+from ..tracing.loops import select
 from .base import Distribution
 from .hpd import highest_density, turning_points
 from .region import Region, single

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 lazy from scipy.special import ndtri
 
-from ..numerics.inputs import Array, namespace
+from ..tracing.inputs import Array, namespace
 
 
 class Convergence(NamedTuple):

@@ -9,8 +9,8 @@ lazy import arviz
 
 from ..models.binding import Binding
 from ..models.densities import log_likelihoods, log_priors
-from ..numerics.inputs import Array, refuse_too_many
-from ..numerics.rows import map_rows
+from ..tracing.inputs import Array, refuse_too_many
+from ..tracing.rows import map_rows
 
 
 def pointwise_groups(binding: Binding, chains: Array) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from ..distributions.gridded import CELLS, FLOOR, interpolate, log_stretch_slope, stretch
-from ..numerics.inputs import Array, namespace
 from ..numerics.weights import log_sum
+from ..tracing.inputs import Array, namespace
 from .whitening import Whitening
 
 type Heights = Callable[[Array], Array]

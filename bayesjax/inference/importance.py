@@ -12,11 +12,11 @@ from ..models.model import AbstractModel
 from ..models.problem import Problem
 from ..models.proposals import independent_proposal, random_words
 from ..models.target import Target
-from ..numerics.inputs import Array, as_key, as_size, namespace, on_host, refuse_too_many
-from ..numerics.loops import transforming
 from ..numerics.maximise import DENSE_LIMIT
-from ..numerics.rows import map_rows
 from ..numerics.weights import keep_weighty, log_sum, normalise
+from ..tracing.inputs import Array, as_key, as_size, namespace, on_host, refuse_too_many
+from ..tracing.loops import transforming
+from ..tracing.rows import map_rows
 from .pareto import MAX_SHAPE, smooth
 from .peaks import Peak
 from .search import Search

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..models.model import AbstractModel
 from ..models.problem import Problem
-from ..numerics.inputs import MASS, Array, as_key, checked, refuse_too_many
-from ..numerics.loops import transforming
+from ..tracing.inputs import MASS, Array, as_key, checked, refuse_too_many
+from ..tracing.loops import transforming
 from .importance import sample_near_modes
 from .mcmc.route import automatic_plans
 from .mcmc.sampler import Request, run_plans, run_traced

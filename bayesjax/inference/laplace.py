@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.real import Normal
+from ..distributions.families.real import Normal
 from ..distributions.supports import Interval, Support, real
 from ..distributions.transformed import ConstrainedNormal
 from ..models.binding import Layout
 from ..models.model import AbstractModel, Params
 from ..models.problem import Problem
 from ..models.target import Target
-from ..numerics.inputs import Array, on_host
-from ..numerics.linalg import solve_lower
-from ..numerics.loops import batch_size, transforming, vmap_in_batches
+from ..numerics.linalg.dense import solve_lower
 from ..numerics.maximise import maximise
 from ..numerics.newton import Optimum, Status
 from ..numerics.special import LOG_2PI
+from ..tracing.inputs import Array, on_host
+from ..tracing.loops import batch_size, transforming, vmap_in_batches
 from .peaks import as_peak, check_propriety
 from .posterior import Posterior
 from .probes import PROBES, compare

@@ -12,10 +12,10 @@ from ..models.binding import Layout, flatten
 from ..models.model import AbstractModel, Params
 from ..models.problem import Problem
 from ..models.target import Target
-from ..numerics.inputs import Array, is_traced
-from ..numerics.loops import transforming
 from ..numerics.maximise import maximise
 from ..numerics.newton import Status
+from ..tracing.inputs import Array, is_traced
+from ..tracing.loops import transforming
 from .peaks import Peak, as_peak
 from .result import Result
 from .search import Search, check_finite

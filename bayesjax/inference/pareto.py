@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 lazy from blackjax.diagnostics import pareto_khat, psis_weights
 
-from ..numerics.inputs import Array, is_traced, namespace
+from ..tracing.inputs import Array, is_traced, namespace
 
 MAX_SHAPE = 0.7
 

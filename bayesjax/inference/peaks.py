@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..models.target import Target
-from ..numerics.inputs import Array
-from ..numerics.linalg import solve_cholesky
-from ..numerics.loops import select, while_loop
+from ..numerics.linalg.dense import solve_cholesky
 from ..numerics.maximise import DENSE_LIMIT, maximise
 from ..numerics.newton import LEAST_DAMPING, Optimum, Status, scatter
+from ..tracing.inputs import Array
+from ..tracing.loops import select, while_loop
 from .search import Search, assess
 from .whitening import Whitening, from_curvature
 

@@ -14,7 +14,8 @@ from ..distributions.draws import Draws, unchecked_draws
 from ..models.binding import Binding, Layout
 from ..models.model import Params, require_likelihood
 from ..numerics.estimate import Estimate
-from ..numerics.inputs import (
+from ..numerics.weights import resample
+from ..tracing.inputs import (
     MASS,
     NUMBER,
     Array,
@@ -25,7 +26,6 @@ from ..numerics.inputs import (
     namespace,
     on_host,
 )
-from ..numerics.weights import resample
 from .convergence import effective_size
 from .export import pointwise_groups, to_data_tree
 from .result import Result

@@ -9,10 +9,10 @@ import numpy as np
 lazy from scipy import stats
 
 from ..models.target import Target
-from ..numerics.inputs import Array
-from ..numerics.loops import batch_size, map_in_batches, on_cpu, select, vmap_in_batches
 from ..numerics.splitmix import fast_key
 from ..numerics.weights import log_sum
+from ..tracing.inputs import Array
+from ..tracing.loops import batch_size, map_in_batches, on_cpu, select, vmap_in_batches
 
 PROBES = 16
 # If the first probes show an error above this, so many more blocks measure the coverage.

@@ -16,11 +16,11 @@ from ..models.binding import Layout
 from ..models.model import AbstractModel
 from ..models.problem import Problem
 from ..models.target import Target
-from ..numerics.inputs import POSITIVE, Array, as_size, checked, namespace, on_host, refuse_too_many
-from ..numerics.loops import transforming
 from ..numerics.newton import Status
-from ..numerics.rows import map_rows
 from ..numerics.weights import keep_weighty, log_sum, normalise
+from ..tracing.inputs import POSITIVE, Array, as_size, checked, namespace, on_host, refuse_too_many
+from ..tracing.loops import transforming
+from ..tracing.rows import map_rows
 from .grids import (
     MAX_POINTS,
     Heights,

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from ..numerics.estimate import Estimate as Estimate  # stored pickles look for it here
-from ..numerics.inputs import Array, is_traced
+from ..tracing.inputs import Array, is_traced
 
 _OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..models.target import Target
-from ..numerics.inputs import Array, namespace
+from ..tracing.inputs import Array, namespace
 
 MAX_LINES = 12
 # The share of a parameter's prior that may stay unresolved: in a plain call, and without refining.

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from ..models.target import Target
-from ..numerics.inputs import Array, namespace, on_host
-from ..numerics.loops import batch_size, map_in_batches, on_cpu, select
+from ..tracing.inputs import Array, namespace, on_host
+from ..tracing.loops import batch_size, map_in_batches, on_cpu, select
 from .whitening import Whitening
 
 SCOUTS, _STEPS = 40, 50

@@ -8,9 +8,9 @@ import numpy as np
 from ..models.binding import Layout
 from ..models.problem import Problem
 from ..models.target import Target
-from ..numerics.inputs import Array, is_traced
-from ..numerics.linalg import solve_lower
+from ..numerics.linalg.dense import solve_lower
 from ..numerics.newton import Optimum, Status
+from ..tracing.inputs import Array, is_traced
 
 
 class Search(eqx.Module):

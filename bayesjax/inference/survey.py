@@ -10,15 +10,15 @@ import numpy as np
 
 from ..models.problem import Problem
 from ..models.target import Target
-from ..numerics.inputs import Array, is_traced, namespace, on_host
-from ..numerics.loops import (
+from ..numerics.maximise import DENSE_LIMIT
+from ..numerics.newton import Status
+from ..tracing.inputs import Array, is_traced, namespace, on_host
+from ..tracing.loops import (
     Threads,
     transforming,
     while_loop,
 )
-from ..numerics.maximise import DENSE_LIMIT
-from ..numerics.newton import Status
-from ..numerics.rows import compile_rows
+from ..tracing.rows import compile_rows
 from .pareto import tail_shape
 from .peaks import Peak, check_propriety, climb
 from .scan import MAX_LINES, Lines, Scan, choose_lines, parallel_peaks, prior_draws, scan

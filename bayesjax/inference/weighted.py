@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..numerics.inputs import Array, on_host
+from ..tracing.inputs import Array, on_host
 from .posterior import Posterior
 
 

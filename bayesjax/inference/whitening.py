@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, namespace
-from ..numerics.linalg import solve_lower
+from ..numerics.linalg.dense import solve_lower
+from ..tracing.inputs import Array, namespace
 
 
 def _times(rows: Array, matrix: Array) -> Array:

@@ -1,1 +1,1 @@
-"""Latent Gaussian structure: marginal likelihoods, mixed models and smoothing."""
+"""Integrating out the latent values of any model."""

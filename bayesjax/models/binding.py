@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.supports import Support, real
-from ..numerics.faults import check_constants
-from ..numerics.inputs import (
+from ..tracing.faults import check_constants
+from ..tracing.inputs import (
     Array,
     UnknownNameError,
     as_float,
@@ -19,7 +19,7 @@ from ..numerics.inputs import (
     require_float64,
     suggest,
 )
-from ..numerics.program import Program, trace
+from ..tracing.program import Program, trace
 from .data import Data, fingerprint
 from .model import AbstractModel, Params
 from .priors import support_of

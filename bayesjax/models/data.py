@@ -9,8 +9,8 @@ import jax
 import numpy as np
 lazy import narwhals
 
-from ..numerics.inputs import Array, as_numbers, first_offender, is_key, is_traced, namespace
 from ..numerics.splitmix import hash_each
+from ..tracing.inputs import Array, as_numbers, first_offender, is_key, is_traced, namespace
 
 
 def _is_frame(value: Any) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..distributions.supports import Simplex
 from ..numerics.estimate import Estimate
-from ..numerics.inputs import Array, as_key, as_size, is_traced, on_host, require
-from ..numerics.loops import batch_size, map_in_batches
 from ..numerics.newton import derivatives
-from ..numerics.program import Program
+from ..tracing.inputs import Array, as_key, as_size, is_traced, on_host, require
+from ..tracing.loops import batch_size, map_in_batches
+from ..tracing.program import Program
 from .binding import Binding, flatten
 from .information import expected_information
 from .jeffreys import JeffreysTerm

@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import polygamma
 
-from ..distributions.categorical import Categorical
-from ..distributions.compound import DirichletMultinomial, Lomax
-from ..distributions.counts import NegativeBinomial, Poisson, Trials
 from ..distributions.custom import atoms, masses
-from ..distributions.gamma import Gamma, InverseGamma
+from ..distributions.families.categorical import Categorical
+from ..distributions.families.compound import DirichletMultinomial, Lomax
+from ..distributions.families.counts import NegativeBinomial, Poisson, Trials
+from ..distributions.families.gamma import Gamma, InverseGamma
+from ..distributions.families.multivariate import Dirichlet, MultivariateNormal, Ordered
+from ..distributions.families.positive import Exponential, Folded, LogNormal
+from ..distributions.families.real import Cauchy, Normal, StudentT
+from ..distributions.families.unit import Beta, Uniform
 from ..distributions.mixture import Mixture
-from ..distributions.multivariate import Dirichlet, MultivariateNormal, Ordered
-from ..distributions.positive import Exponential, Folded, LogNormal
-from ..distributions.real import Cauchy, Normal, StudentT
-from ..distributions.unit import Beta, Uniform
 from ..distributions.univariate import Univariate
-from ..numerics.inputs import Array
+from ..tracing.inputs import Array
 
 _trigamma = functools.partial(polygamma, 1)
 

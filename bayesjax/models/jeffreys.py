@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.inputs import Array, as_float, is_traced, namespace
-from ..numerics.linalg import cholesky
+from ..numerics.linalg.dense import cholesky
 from ..numerics.newton import SINGULAR, scatter
-from ..numerics.program import Program
+from ..tracing.inputs import Array, as_float, is_traced, namespace
+from ..tracing.program import Program
 from .binding import Binding, Layout
 from .information import expected_information
 

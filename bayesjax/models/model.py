@@ -12,7 +12,7 @@ import numpy as np
 
 from ..distributions.base import Distribution
 from ..distributions.supports import Interval, Simplex, Support
-from ..numerics.inputs import (
+from ..tracing.inputs import (
     NONNEGATIVE,
     Array,
     ArrayLike,

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..distributions.multivariate import Dirichlet
+from ..distributions.families.multivariate import Dirichlet
+from ..distributions.families.unit import Uniform
 from ..distributions.supports import Interval, Simplex, Support, real
-from ..distributions.unit import Uniform
-from ..numerics.inputs import (
+from ..tracing.inputs import (
     Array,
 )
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.supports import Interval, Support
-from ..numerics.faults import find_singularity
-from ..numerics.inputs import Array, first_offender, is_traced
-from ..numerics.loops import transforming
 from ..numerics.newton import scatter
-from ..numerics.program import Program
+from ..tracing.faults import find_singularity
+from ..tracing.inputs import Array, first_offender, is_traced
+from ..tracing.loops import transforming
+from ..tracing.program import Program
 from .binding import Binding, flatten
 from .data import Data
 from .jeffreys import JeffreysTerm

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..distributions.base import Distribution
 from ..distributions.supports import Interval
-from ..numerics.inputs import Array, is_traced, on_host
-from ..numerics.program import Program
+from ..tracing.inputs import Array, is_traced, on_host
+from ..tracing.program import Program
 from .binding import Binding, flatten
 from .model import Params, call
 from .priors import support_of

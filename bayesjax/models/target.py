@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from ..distributions.supports import Interval, Support
-from ..numerics.inputs import Array, namespace
-from ..numerics.program import Program
-from ..numerics.rows import map_rows
+from ..tracing.inputs import Array, namespace
+from ..tracing.program import Program
+from ..tracing.rows import map_rows
 from .binding import Layout
 from .jeffreys import JeffreysTerm
 from .model import Landscape

@@ -1,1 +1,1 @@
-"""Special functions, solvers and tracing tools. Nothing here knows any statistics."""
+"""Special functions, solvers and quadrature rules. Nothing here knows any statistics."""

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from .inputs import Array, is_traced
+from ..tracing.inputs import Array, is_traced
 
 
 def show(result: Any, **fields: Array) -> str:

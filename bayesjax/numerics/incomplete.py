@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .inputs import Array
-from .loops import select, with_forward_slopes
+from ..tracing.inputs import Array
+from ..tracing.loops import select, with_forward_slopes
 from .special import (
     atanh_excess,
     binomial_deviance,

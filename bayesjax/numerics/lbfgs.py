@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 lazy import optax
 
-from .inputs import Array
-from .loops import select
+from ..tracing.inputs import Array
+from ..tracing.loops import select
 from .newton import Objective, Optimum, Status, finite_start
 
 _ROUNDS, _STEPS_PER_ROUND = 40, 250

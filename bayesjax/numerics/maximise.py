@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .inputs import Array
+from ..tracing.inputs import Array
+from ..tracing.loops import batch_size, on_cpu, select, vmap_in_batches
 from .lbfgs import lbfgs, solve_curvature
-from .linalg import cholesky, solve_cholesky
-from .loops import batch_size, on_cpu, select, vmap_in_batches
+from .linalg.dense import cholesky, solve_cholesky
 from .newton import MAX_STEPS, Optimum, Status, derivatives, newton
 
 # Above this many coordinates no d × d matrix is formed, unless the caller needs one.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .inputs import Array, namespace
-from .linalg import cholesky, solve_cholesky
-from .loops import batch_size, map_in_batches, select
+from ..tracing.inputs import Array, namespace
+from ..tracing.loops import batch_size, map_in_batches, select
+from .linalg.dense import cholesky, solve_cholesky
 
 type Objective = Callable[[Array], Array]
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtr
 
-from .inputs import Array
+from ..tracing.inputs import Array
 
 type LogFunction = Callable[[Array], Array]
 

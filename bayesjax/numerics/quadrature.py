@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .inputs import Array
-from .loops import map_in_batches
+from ..tracing.inputs import Array
+from ..tracing.loops import map_in_batches
 from .special import log_sum_exp
 
 # (arguments, points) -> logarithms of the integrands, with shape (outputs, points)

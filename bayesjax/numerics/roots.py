@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .inputs import Array
-from .loops import select
+from ..tracing.inputs import Array
+from ..tracing.loops import select
 
 # Enough to grow a bracket to the largest float and then halve it to the last bit.
 _MAX_STEPS = 200

@@ -16,7 +16,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import digamma, gammaln
 
-from .inputs import Array
+from ..tracing.inputs import Array
 
 LOG_2 = math.log(2)
 LOG_2PI = math.log(2 * math.pi)

@@ -11,7 +11,7 @@ import jax
 import jax.extend.random
 import numpy as np
 
-from .inputs import Array, namespace
+from ..tracing.inputs import Array, namespace
 
 _U = np.uint64
 _GOLDEN = _U(0x9E3779B97F4A7C15)

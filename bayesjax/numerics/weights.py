@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from .inputs import Array, namespace, on_host
+from ..tracing.inputs import Array, namespace, on_host
 
 
 def log_sum(log_values: Array, axis: int | None = None) -> Array:

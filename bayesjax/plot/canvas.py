@@ -5,7 +5,7 @@ from typing import Any
 
 lazy import matplotlib.pyplot as plt
 
-from ..numerics.inputs import UnknownNameError, suggest
+from ..tracing.inputs import UnknownNameError, suggest
 
 type Axes = Any
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..distributions.base import Distribution
 from ..models.priors import as_distribution
-from ..numerics.inputs import Array
+from ..tracing.inputs import Array
 from .canvas import Axes, axes, finish, plain
 
 _POINTS, _MOST_COUNTS = 400, 200

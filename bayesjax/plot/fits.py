@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from ..decisions.sensitivity import Sensitivity
-from ..latent.fit import MixedFit
-from ..latent.smoothed import Smoothed
-from ..latent.times import as_dates
-from ..numerics.inputs import MASS, ArrayLike, as_float, checked
+from ..regression.mixed.fit import MixedFit
+from ..regression.series.smoothed import Smoothed
+from ..regression.series.times import as_dates
+from ..tracing.inputs import MASS, ArrayLike, as_float, checked
 from .canvas import Axes, axes, finish, plain, position
 
 

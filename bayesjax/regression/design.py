@@ -14,7 +14,7 @@ import numpy as np
 lazy import formulaic
 lazy import pandas
 
-from ..numerics.inputs import Array, first_offender
+from ..tracing.inputs import Array, first_offender
 from .columns import Column, read_column
 from .expressions import Expression, as_matrix
 from .formula import expand_dot, rename_odd

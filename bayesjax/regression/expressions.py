@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 lazy import pandas
 
-from ..numerics.inputs import UnknownNameError
+from ..tracing.inputs import UnknownNameError
 from .formula import QUOTED, rename_odd
 from .frames import Table, no_column
 from .functions import as_number, functions

@@ -8,7 +8,7 @@ import numpy as np
 lazy import narwhals
 lazy import pandas
 
-from ..numerics.inputs import Array, UnknownNameError, suggest
+from ..tracing.inputs import Array, UnknownNameError, suggest
 from .columns import Column, read_column
 
 

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..distributions.base import Distribution
-from ..distributions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
-from ..distributions.multivariate import MultivariateNormal
-from ..distributions.positive import Exponential, LogNormal
-from ..distributions.real import Normal, normal_tails
+from ..distributions.families.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
+from ..distributions.families.multivariate import MultivariateNormal
+from ..distributions.families.positive import Exponential, LogNormal
+from ..distributions.families.real import Normal, normal_tails
 from ..distributions.supports import positive, real
 from ..models.binding import Layout
 from ..models.model import Landscape, Model, Params
 from ..models.priors import Flat, Jeffreys
-from ..numerics.inputs import COUNT, Array, checked, require
 from ..numerics.special import log1mexp
+from ..tracing.inputs import COUNT, Array, checked, require
 from .design import Design, independent_root
 from .formula import has_bar, read_names, split_formula
 from .frames import Frame, Table, read_table

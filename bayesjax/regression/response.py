@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..numerics.inputs import Array, UnknownNameError
+from ..tracing.inputs import Array, UnknownNameError
 from .columns import Column
 from .design import as_labels, require_finite
 from .expressions import Expression, as_matrix

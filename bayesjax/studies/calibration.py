@@ -17,7 +17,7 @@ from ..inference.summary import Table
 from ..models.binding import Binding, Layout, flatten
 from ..models.densities import log_likelihoods
 from ..models.model import Model, Params
-from ..numerics.inputs import MASS, Array, as_float, as_key, as_size, checked
+from ..tracing.inputs import MASS, Array, as_float, as_key, as_size, checked
 from .experiments import Modelled, escalating_study
 from .results import Tabled
 

@@ -17,8 +17,8 @@ from ..inference.infer import infer
 from ..inference.summary import Table, side_by_side
 from ..models.binding import flatten
 from ..models.model import Model
-from ..numerics.inputs import MASS, Array, as_key, as_size, checked, refuse_too_many
-from ..numerics.linalg import cholesky, solve_lower
+from ..numerics.linalg.dense import cholesky, solve_lower
+from ..tracing.inputs import MASS, Array, as_key, as_size, checked, refuse_too_many
 from .experiments import UNIDENTIFIED, Conjugate, Modelled, as_sizes, escalating_study
 from .results import Study, Tabled, Tally
 

@@ -22,7 +22,9 @@ from ..models.densities import fisher_information, independent_entries
 from ..models.information import NotRegularError
 from ..models.model import Model
 from ..models.problem import Problem
-from ..numerics.inputs import (
+from ..numerics.maximise import maximise
+from ..numerics.newton import Status
+from ..tracing.inputs import (
     BINARY,
     COUNT,
     FINITE,
@@ -33,8 +35,6 @@ from ..numerics.inputs import (
     Domain,
     checked,
 )
-from ..numerics.maximise import maximise
-from ..numerics.newton import Status
 from .replication import study
 from .results import Study
 

@@ -16,13 +16,13 @@ from ..models.densities import log_likelihoods
 from ..models.model import Model
 from ..models.problem import Problem
 from ..numerics.estimate import Estimate
-from ..numerics.inputs import Array, as_key, as_size, checked, refuse_too_many
-from ..numerics.linalg import cholesky, solve_lower
-from ..numerics.loops import batch_size, map_in_batches
-from ..numerics.program import trace
+from ..numerics.linalg.dense import cholesky, solve_lower
 from ..numerics.quadrature import log_integral
-from ..numerics.rows import map_rows
 from ..numerics.special import LOG_2PI
+from ..tracing.inputs import Array, as_key, as_size, checked, refuse_too_many
+from ..tracing.loops import batch_size, map_in_batches
+from ..tracing.program import trace
+from ..tracing.rows import map_rows
 from .experiments import UNIDENTIFIED, Conjugate, Maximum, Modelled, as_sizes, inner_study
 from .results import Tabled
 

@@ -17,12 +17,12 @@ lazy from jax.experimental import multihost_utils
 from ..distributions.region import Region
 from ..inference.result import Result, watching
 from ..inference.summary import side_by_side
-from ..numerics.devices import mesh_of
-from ..numerics.inputs import MAX_STORED, Array, as_key, as_size, is_key, is_traced, require_float64
-from ..numerics.loops import Threads, transforming
-from ..numerics.program import Program, trace
-from ..numerics.progress import progress_bar
-from ..numerics.rows import Block, block_for
+from ..tracing.devices import mesh_of
+from ..tracing.inputs import MAX_STORED, Array, as_key, as_size, is_key, is_traced, require_float64
+from ..tracing.loops import Threads, transforming
+from ..tracing.program import Program, trace
+from ..tracing.progress import progress_bar
+from ..tracing.rows import Block, block_for
 from .results import Study, Tally, replicate_key
 
 MAX_REPLICATES, MAX_SETTINGS = 2**32, 10**6

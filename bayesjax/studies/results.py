@@ -13,7 +13,7 @@ lazy import pandas
 from ..inference.result import Result
 from ..inference.summary import Table, labels_of, side_by_side
 from ..models.binding import Layout
-from ..numerics.inputs import Array, as_size
+from ..tracing.inputs import Array, as_size
 from .stored import FORMAT, restore
 
 MAX_LISTED = 100_000

@@ -16,8 +16,17 @@ import numpy as np
 
 FORMAT = 2
 
-# Where classes that a pickle may name have moved.
-sys.modules["bayesjax.models.glm"] = importlib.import_module("bayesjax.regression.glm")
+# The modules that a pickle may name and that have moved: the old folder, the new one, their names.
+_MOVED = [
+    ("models", "regression", "glm"),
+    ("distributions", "distributions.families", "categorical compound counts gamma"),
+    ("distributions", "distributions.families", "multivariate positive real unit"),
+    ("latent", "regression.mixed", "extended factors fit marginal simulation"),
+    ("latent", "regression.series", "chains hidden series smoothed"),
+]
+for old, new, names in _MOVED:
+    for name in names.split():
+        sys.modules[f"bayesjax.{old}.{name}"] = importlib.import_module(f"bayesjax.{new}.{name}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from scipy import stats
 
 import bayesjax as bj
 from bayesjax.inference.convergence import convergence
-from bayesjax.numerics.progress import progress_bar
+from bayesjax.tracing.progress import progress_bar
 from benchmarks import libraries, posteriors
 
 KEY = jax.random.key(0)

@@ -114,7 +114,7 @@ if len(sys.argv) > 1:
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": sys.argv[1]}
     jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **options)
 import bayesjax as bj
-from bayesjax.numerics import devices
+from bayesjax.tracing import devices
 
 def mode(key, n):
     model = bj.Model({"m": bj.Normal()}, lambda p: bj.Normal(p["m"], n**-0.5))

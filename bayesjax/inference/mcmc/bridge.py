@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from ...models.target import Target
-from ...numerics.inputs import Array, namespace, on_host
-from ...numerics.loops import while_loop
 from ...numerics.special import LOG_2PI
 from ...numerics.weights import log_sum
+from ...tracing.inputs import Array, namespace, on_host
+from ...tracing.loops import while_loop
 from ..convergence import effective_size
 from ..whitening import Whitening
 from .chains import Run

@@ -25,11 +25,11 @@ lazy from blackjax.adaptation.step_size import (
 lazy from blackjax.mcmc.hmc import HMCState
 
 from ...models.target import Target
-from ...numerics.devices import accelerators, on_each
-from ...numerics.inputs import Array
-from ...numerics.loops import Threads, on_cpu, select
-from ...numerics.progress import progress_bar
 from ...numerics.splitmix import fast_key
+from ...tracing.devices import accelerators, on_each
+from ...tracing.inputs import Array
+from ...tracing.loops import Threads, on_cpu, select
+from ...tracing.progress import progress_bar
 from ..whitening import Whitening, refit, refit_to_draws
 from .kernels import Block, jump, sweep
 

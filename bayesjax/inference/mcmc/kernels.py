@@ -15,8 +15,8 @@ lazy import blackjax
 lazy from blackjax.mcmc.proposal import safe_energy_diff, static_binomial_sampling
 lazy from blackjax.mcmc.random_walk import RWState, build_rmh
 
-from ...numerics.inputs import Array
-from ...numerics.program import Program
+from ...tracing.inputs import Array
+from ...tracing.program import Program
 from ..whitening import Whitening
 
 type LogDensityFn = Callable[[Array], Array]

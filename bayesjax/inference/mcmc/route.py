@@ -9,8 +9,8 @@ from ...models.model import AbstractModel
 from ...models.problem import Problem
 from ...models.proposals import conditional_proposal
 from ...models.target import Target
-from ...numerics.inputs import Array, as_key
 from ...numerics.maximise import DENSE_LIMIT
+from ...tracing.inputs import Array, as_key
 from .chains import Plan
 from .kernels import KERNELS, Block
 from .sampled import SampledPosterior

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...distributions.base import Distribution
 from ...models.model import Params
-from ...numerics.inputs import Array, namespace
 from ...numerics.newton import Status
+from ...tracing.inputs import Array, namespace
 from ..posterior import Posterior
 from ..search import Search
 from ..survey import MAX_MODES

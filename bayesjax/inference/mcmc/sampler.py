@@ -11,9 +11,9 @@ import numpy as np
 
 from ...models.problem import Problem
 from ...models.target import Target
-from ...numerics.inputs import MASS, Array, as_size, checked, namespace, refuse_too_many
-from ...numerics.loops import transforming
 from ...numerics.newton import Status
+from ...tracing.inputs import MASS, Array, as_size, checked, namespace, refuse_too_many
+from ...tracing.loops import transforming
 from ..convergence import convergence
 from ..survey import Survey, are_modes_covered, look_around, screen, survey, unsurveyed
 from .bridge import bridge

@@ -1,0 +1,1 @@
+"""Dense, blockwise and sparse linear algebra."""

@@ -1,0 +1,1 @@
+"""Smoothing of a series."""
