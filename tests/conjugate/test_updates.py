@@ -66,6 +66,7 @@ def test_against_direct_integration(update, prior, theirs, law):
     assert before.log_evidence + predictive.log_prob(y[-1]) == pytest.approx(result.log_evidence)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_two_steps_equal_one(seed):
     rng = np.random.default_rng(seed)

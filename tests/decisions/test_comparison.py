@@ -39,6 +39,7 @@ def test_a_density_is_not_a_probability():
             bj.bayes_factor(counts, bj.infer(KEY, POISSON.weighted([weight] * 8), data))
 
 
+@pytest.mark.slow
 def test_a_weighted_row_is_left_out_one_copy_at_a_time():
     y, copies = np.arange(6), np.array([6, 9, 7, 3, 1, 0])
     model, rows = POISSON.weighted(copies), {"y": np.repeat(y, copies)}

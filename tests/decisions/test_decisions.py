@@ -12,6 +12,7 @@ from bayesjax import conjugate
 SEEDS, THEIRS = bj.Beta(30, 11), stats.beta(30, 11)
 
 
+@pytest.mark.slow
 def test_named_losses():
     np.testing.assert_allclose(tuple(bj.bayes_estimate(SEEDS)), [0.731707317073, 0.004674088553])
     assert bj.bayes_estimate(SEEDS, "zero_one").estimate == pytest.approx(29 / 39)
@@ -41,6 +42,7 @@ def test_losses_written_by_the_user():
     np.testing.assert_allclose(tuple(squared), [[np.nan, 1], [np.inf, 5 / 3]], rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_bayes_risk():
     risks = [
         bj.bayes_risk(conjugate.binomial, bj.Beta(7, 4), trials=30),

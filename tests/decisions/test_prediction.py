@@ -17,6 +17,7 @@ def level(sd=2.0, centre=0.0):
     return bj.Model({"mu": bj.Normal(centre, sd)}, lambda p: bj.Normal(p["mu"], 1))
 
 
+@pytest.mark.slow
 def test_the_predictive_of_a_proportion():
     model = bj.Model({"p": bj.Beta(7, 4)}, lambda p, d: bj.Binomial(d["n"], p["p"]))
     post, new = bj.quadrature(model, {"n": 30, "y": 23}), {"n": [10, 100]}

@@ -74,6 +74,7 @@ def test_quantile_inverts_cdf(a, b, log_p):
         assert law.cdf(above) >= p * (1 - 1e-9) or x == 1e300
 
 
+@pytest.mark.slow
 @given(st.integers(1, 10**9), st.floats(0.001, 0.999), st.floats(0.001, 0.999))
 def test_a_count_is_the_quantile_of_its_own_cdf(n, chance, p):
     for law in [bj.Binomial(n, chance), bj.Poisson(n * chance), bj.NegativeBinomial(n, chance)]:
@@ -82,6 +83,7 @@ def test_a_count_is_the_quantile_of_its_own_cdf(n, chance, p):
         assert law.quantile(law.cdf(k)) == k or law.sf(k) < 1e-15
 
 
+@pytest.mark.slow
 def test_shape_derivatives():
     slopes = jax.jit(jax.value_and_grad(lambda s: bj.Beta(*s).cdf(0.6)))(jnp.array([30.0, 11.0]))
     np.testing.assert_allclose(np.hstack(slopes), [0.0352224801, -0.0087816373, 0.0178651668], 1e-8)
@@ -106,6 +108,7 @@ def test_two_derivatives_of_a_quantile():
     np.testing.assert_allclose(found, np.array(expected, float), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_priors_from_a_mean_or_two_quantiles():
     assert repr(bj.Beta.from_mean(0.25, 8)) == "Beta(a=2, b=6)"
     assert repr(bj.Gamma.from_mean(3, 2)) == "Gamma(shape=6, rate=2)"

@@ -54,6 +54,7 @@ def test_remote_moments_beside_another_parameter(y, square):
     assert_allclose([sd.mean(), sd.var() + mean**2], [mean, square], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_point_mass_cannot_be_drawn_from_quantiles():
     def censored(y, rate):
         return jnp.where(y < 2, jnp.log(rate), 0.0) - rate * jnp.minimum(y, 2)

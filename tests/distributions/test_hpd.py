@@ -39,6 +39,7 @@ def test_a_region_has_its_mass_and_is_shortest(a, b, mass):
         assert region.width <= law.interval(mass).width * (1 + 1e-8) + 1e-15
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), MASSES)
 def test_mixtures_against_a_fine_grid(seed, mass):
     rng = np.random.default_rng(seed)

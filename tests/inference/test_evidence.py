@@ -109,6 +109,7 @@ def test_an_exact_proposal_is_ok_and_a_narrow_one_is_not():
         bj.importance(KEY, model, data, proposal={"m": bj.Exponential(1)})
 
 
+@pytest.mark.slow
 def test_importance_transforms():
     def analyse(sd):
         model = bj.Model({"m": bj.Normal(0, sd)}, lambda p: bj.Normal(p["m"], 1))
@@ -120,6 +121,7 @@ def test_importance_transforms():
     assert np.isnan(slopes[1]).all()
 
 
+@pytest.mark.slow
 def test_the_bioassay():
     frame = {"dose": [-0.86, -0.30, -0.05, 0.73], "dead": [0, 1, 3, 5]}
     post = bj.infer(KEY, *bj.glm("dead ~ dose", frame, "binomial", trials=5, prior="flat"))
@@ -128,6 +130,7 @@ def test_the_bioassay():
     np.testing.assert_allclose([*ld50.interval(0.95)], [-0.276, 0.103], atol=0.003)
 
 
+@pytest.mark.slow
 def test_infer_takes_the_cheapest_route_that_is_accurate():
     model, data = births(("lwt", "smoke"))
     rough, tight = bj.infer(KEY, model, data), bj.infer(KEY, model, data, accuracy=0.005)

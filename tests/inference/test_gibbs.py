@@ -55,6 +55,7 @@ def test_a_random_walk_adapts_without_derivatives():
     np.testing.assert_allclose(np.cov(post.values.reshape(-1, 2).T), covariance, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_gibbs_under_vmap():
     blocks = {"mu": mu_given_tau, "tau": "metropolis"}
     run = jax.vmap(lambda y: bj.gibbs(KEY, MODEL, {"y": y}, blocks=blocks))

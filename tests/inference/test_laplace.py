@@ -22,6 +22,7 @@ def simulate(seed, *batch):
     return {"x": rng.normal(size=(*batch, 60, 3)), "y": rng.integers(0, 2, (*batch, 60)) * 1.0}
 
 
+@pytest.mark.slow
 def test_both_scales_of_a_proportion():
     post, natural = bj.laplace(BINOMIAL, {"y": 4}), bj.laplace(BINOMIAL, {"y": 4}, scale="natural")
     assert (post.scale, natural.scale) == ("unconstrained", "natural")
@@ -45,6 +46,7 @@ def test_one_coefficient_of_three_successes_in_ten():
     np.testing.assert_allclose(found, [-0.758539306, 0.412837974, -7.324431384], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_unidentified_parameters_are_named():
     def model(prior):
         priors = {"a": prior, "b": prior, "c": bj.Normal()}
@@ -72,6 +74,7 @@ def test_a_poor_approximation_is_not_ok():
         assert not bj.laplace(bj.LogDensity(banana, {"x": bj.real(2)})).ok
 
 
+@pytest.mark.slow
 def test_vmap_equals_a_loop_and_confines_a_failure():
     data = simulate(0, 400)
     data["x"][1, 0, 0] = np.nan

@@ -104,6 +104,7 @@ def test_a_funnel_is_sampled_rightly_or_named():
             assert "mean + scale * z" in " ".join(post.problems)
 
 
+@pytest.mark.slow
 def test_forced_hmc_owns_up_to_tails_and_modes():
     with pytest.warns(bj.InferenceWarning, match="too far from normal"):
         assert not bj.mcmc(KEY, HARD["t(2)"][0], method="hmc").ok
@@ -147,6 +148,7 @@ def test_repeat_calls_are_reproducible_and_compile_nothing(method, no_compilatio
     np.testing.assert_array_equal(first.values, again.values)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap_a_failure_stays_in_its_element():
     y = np.array([[1.0, 3.0], [np.nan, 0.0], [-4.0, 0.0]])
     run = jax.jit(jax.vmap(lambda key, y: bj.mcmc(key, MEANS, {"y": y})))

@@ -60,6 +60,7 @@ def test_a_saddle_at_the_start_is_left():
     assert bj.map_estimate(wells, init={"x": -1}).params["x"] == pytest.approx(-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 2000])
 def test_ridge_and_its_derivative_by_newton_and_by_lbfgs(size):
     rng = np.random.default_rng(0)

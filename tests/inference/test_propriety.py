@@ -46,6 +46,7 @@ def groups(scale):
     return lambda tau: bj.Model(prior, lambda p: bj.Normal(p["mu"] + tau(p["t"]) * p["z"], 1))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 def test_a_group_scale():
     y = np.array([-6.0, 5.0, 1.0, 9.0, -3.0])

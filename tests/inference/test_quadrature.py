@@ -35,6 +35,7 @@ def test_a_proportion_against_its_exact_posterior(a, b, n, share):
     np.testing.assert_allclose(post["p"].sd(), exact.std(), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_regions_summaries_and_pickles():
     post = pickle.loads(pickle.dumps(bj.quadrature(proportion(7, 4), {"n": 30, "y": 23})))
     np.testing.assert_allclose([*post["p"].hpd(0.95)], [0.596431281520, 0.860687094476], atol=1e-6)

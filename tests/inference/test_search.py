@@ -86,6 +86,7 @@ def test_nonlinear_fits_against_a_grid(kind):
         assert nonlinear.trial(seed) == (kind, "right", "right")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 @pytest.mark.parametrize("y", [[1, 2, 4, 7], [1, 2, 4, 7, 3, 5], [1, 2, 4, 7, 3, 5] * 3])
 def test_laplace_is_ok_only_if_its_intervals_hold_their_mass(y):
@@ -98,6 +99,7 @@ def test_laplace_is_ok_only_if_its_intervals_hold_their_mass(y):
     assert post.ok == (held > 0.9)
 
 
+@pytest.mark.slow
 def test_a_shape_can_be_infinite():
     fit = bj.mle(*bj.glm("y ~ 1", {"y": [4, 5, 5, 4, 6, 5]}, "negative_binomial"))
     assert fit.ok and fit.on_boundary
@@ -114,12 +116,14 @@ def hill(curve):
     return model, {"dose": dose, "y": 1 / (1 + (dose / 2) ** 0.8)}
 
 
+@pytest.mark.slow
 def test_a_dose_of_zero():
     assert_allclose(bj.mle(*hill(lambda x, c, n: 1 / (1 + (x / c) ** n))).values, [2, 0.8])
     with pytest.raises(ValueError, match=r"gradient is NaN: div.*index 0.*data\['dose'\] has 0"):
         bj.mcmc(KEY, *hill(lambda x, c, n: 1 - 1 / (1 + (c / x) ** n)))
 
 
+@pytest.mark.slow
 def test_an_observation_on_an_open_end_of_the_support():
     prior = {"a": bj.HalfNormal(5), "b": bj.HalfNormal(5)}
     with pytest.raises(ValueError, match="1 at index 4, but the support of Beta is from 0 to 1"):

@@ -90,6 +90,7 @@ def test_a_users_own_counts(rate):
     np.testing.assert_allclose(bj.fisher_information(model, {"m": rate}), 1 / rate, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_custom_distribution_has_the_whole_interface():
     law, exact = bj.Custom(weibull, 1.7, 3, support=bj.positive()), stats.weibull_min(1.7, scale=3)
     found = [law.var(), law.log_sf(20), law.quantile(0.2), law.mode()]
@@ -122,6 +123,7 @@ def test_jeffreys_gives_one_posterior_in_any_parametrisation(support, chance):
     assert chance(post["t"].median()) == pytest.approx(stats.beta.median(4.5, 16.5), abs=1e-7)
 
 
+@pytest.mark.slow
 def test_the_independence_form():
     y, supports = np.array([0.3, 2.5, 1.1, 1.9]), {"mu": bj.real(), "sd": bj.positive()}
     for blocks, power in [(None, 2), ("each", 1)]:

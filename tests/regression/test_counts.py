@@ -38,6 +38,7 @@ def test_cbpp_as_glmer_has_it(nodes, log_likelihood, sd, first, se, mode):
     assert_allclose(found, [sd, first, se, mode], 1e-5)
 
 
+@pytest.mark.slow
 def test_quadrature_is_the_integral():
     fit, u = HERDS.fit(), np.linspace(-9, 9, 601)
     eta = fit.coef[0] + np.append(0, fit.coef[1:])[CBPP.period - 1]
@@ -47,6 +48,7 @@ def test_quadrature_is_the_integral():
     assert_allclose(fit.log_likelihood, np.log(herds).sum(), 0, 1e-7)
 
 
+@pytest.mark.slow
 def test_crossed_poisson_is_the_dense_laplace_maximum():
     rng = np.random.default_rng(0)
     g, h, x = np.arange(120) % 10, rng.integers(6, size=120), rng.normal(size=120)

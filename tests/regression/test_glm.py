@@ -61,6 +61,7 @@ def test_against_brglm2(name):
     np.testing.assert_allclose(found, expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_separation_has_a_jeffreys_mode_and_no_mle():
     frame = {"x": [0] * 4 + [1] * 4, "y": ["no"] * 4 + ["yes"] * 4}
     model, data = bj.glm("y ~ x", frame, "binomial", prior="jeffreys")
@@ -115,6 +116,7 @@ def test_priors_by_name():
         bj.glm(FORMULA, FRAME, prior={"sex[m]": bj.Normal()})
 
 
+@pytest.mark.slow
 def test_prediction_from_a_new_frame_is_the_t_interval():
     model, data = bj.glm("y ~ center(`dose (mg)`) + sex", FRAME, prior="jeffreys")
     post = bj.infer(KEY, model, data)

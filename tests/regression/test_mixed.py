@@ -147,6 +147,7 @@ def awkward_frame(rows=150):
     return frame.assign(y=b[frame.g, 0] + b[frame.g, 1] * (frame.x - 5) + noise, top=frame.g // 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terms", "options"),
     [
@@ -248,6 +249,7 @@ def test_transformations(no_compilation):
     )
 
 
+@pytest.mark.slow
 def test_bootstrap_has_the_exact_sampling_laws():
     model = bj.mixed_model("Reaction ~ Days + (1 | Subject)", SLEEP)
     fit = model.fit()
@@ -293,6 +295,7 @@ def test_full_bayes_against_a_grid():
     assert_allclose(new.var(), np.sum(weights * (spread / 4 + sd**2 + sigma**2)), 0.06)
 
 
+@pytest.mark.slow
 def test_general_form():
     rng = np.random.default_rng(0)
     t = np.sort(rng.uniform(0, 5, 9))

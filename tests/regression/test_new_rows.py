@@ -66,6 +66,7 @@ def test_weights_are_asked_for_where_they_matter():
         assert_allclose(noise, fit.residual_sd**2 / 4)
 
 
+@pytest.mark.slow
 def test_a_summary_says_which_label_is_success():
     frame = FRAME | {"y": ["dead", "alive", "alive", "dead", "dead", "alive"] * 2}
     coding = "1 (success) for 'dead', and 0 for 'alive'"

@@ -189,6 +189,7 @@ def test_scales_are_integrated_out():
     assert_allclose(found.latent.sd(), sd, 0.01)
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_the_estimates():
     def level(y):
         return bj.smooth(y, bj.RandomWalk()).latent.mean()[10]
@@ -198,6 +199,7 @@ def test_gradients_pass_through_the_estimates():
     assert_allclose(jax.grad(level)(NILE) @ step, slope, 1e-4)
 
 
+@pytest.mark.slow
 def test_as_priors():
     x = np.random.default_rng(0).normal(size=6)
     for prior in [bj.AR1(0.6, 2.0, 6), bj.RandomWalk(1, 2.0, 6), bj.RandomWalk(2, 2.0, 6)]:

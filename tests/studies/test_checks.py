@@ -22,6 +22,7 @@ SPREAD = bj.Model(
 )
 
 
+@pytest.mark.slow
 def test_the_total_variation_table():
     half = {"successes": SIZES // 2}
     found = bj.asymptotic_normality(

@@ -56,6 +56,7 @@ def test_new_settings_compile_nothing_and_may_be_shapes_or_text(no_compilation):
     ]
 
 
+@pytest.mark.slow
 def test_failures_are_counted_rerun_and_mended():
     model = bj.Model({"a": bj.Flat()}, lambda p: bj.Binomial(3, logits=p["a"]))
 
