@@ -16,7 +16,6 @@ from .decisions.arms import expected_loss, prob_greater
 from .decisions.comparison import compare
 from .decisions.estimates import LinearLoss, bayes_estimate, bayes_risk
 from .decisions.hypotheses import bayes_factor, test
-from .decisions.prediction import predict, simulate
 from .decisions.sensitivity import sensitivity
 from .decisions.validation import loo
 from .distributions.base import Distribution
@@ -40,14 +39,19 @@ from .distributions.mixture import Mixture
 from .distributions.pairs import Difference, Ratio
 from .distributions.region import Region
 from .distributions.supports import Support, bounded, ordered, positive, real, simplex
+from .inference.bootstrap import bootstrap
+from .inference.fit import Fit
 from .inference.importance import importance
 from .inference.infer import infer
 from .inference.laplace import laplace
 from .inference.mcmc.route import gibbs, mcmc
-from .inference.modes import Mode, map_estimate, mle
+from .inference.modes import Mode, map_estimate, mle, reml
 from .inference.posterior import Posterior
+from .inference.prediction import predict, simulate
+from .inference.profile import profile
 from .inference.quadrature import quadrature
 from .inference.result import InferenceWarning
+from .latent.marginalize import marginalize
 from .models.densities import fisher_information, log_prior
 from .models.model import LogDensity, Model
 from .models.priors import Flat, Jeffreys
@@ -84,6 +88,7 @@ __all__ = [
     "Draws",
     "Estimate",
     "Exponential",
+    "Fit",
     "Flat",
     "Gamma",
     "HalfCauchy",
@@ -121,6 +126,7 @@ __all__ = [
     "bayes_estimate",
     "bayes_factor",
     "bayes_risk",
+    "bootstrap",
     "bounded",
     "calibration",
     "compare",
@@ -136,6 +142,7 @@ __all__ = [
     "log_prior",
     "loo",
     "map_estimate",
+    "marginalize",
     "mcmc",
     "mixed_arrays",
     "mixed_model",
@@ -145,8 +152,10 @@ __all__ = [
     "positive",
     "predict",
     "prob_greater",
+    "profile",
     "quadrature",
     "real",
+    "reml",
     "sensitivity",
     "simplex",
     "simulate",

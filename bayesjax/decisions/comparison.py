@@ -6,6 +6,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..distributions.families.gamma import Gamma
+from ..inference.fit import Fit
 from ..inference.summary import Table
 from ..numerics.weights import log_sum
 from ..tracing.inputs import POSITIVE, Array, checked, is_traced, namespace, on_host
@@ -116,21 +118,62 @@ def _by_prediction(fits: Mapping[str, Loo]) -> dict[str, Array]:
     return {"elpd": each.sum(1), "error": errors[0], "gap": gaps.sum(1), "gap_error": errors[1]}
 
 
+def _by_likelihood(fits: Mapping[str, Fit], nested: bool) -> dict[str, Array]:
+    methods, first = {fit.method for fit in fits.values()}, next(iter(fits.values()))
+    if methods not in ({"ml"}, {"reml"}):
+        raise ValueError(f"AIC compares fits that are all by mle or all by reml, not {methods}.")
+    valid = _usable(fits)
+    for fit in fits.values() if methods == {"reml"} else ():
+        is_alike = on_host(fit.design) == on_host(first.design)
+        if not is_traced(is_alike) and not is_alike.all():
+            raise ValueError(
+                "The REML fits have different fixed effects, so their likelihoods are of different "
+                "contrasts of the data. Fit them by mle."
+            )
+        valid = valid * namespace(is_alike).where(is_alike, 1.0, np.nan)
+    xp = namespace(valid, [fit.log_likelihood for fit in fits.values()])
+    logs = xp.stack([valid * on_host(fit.log_likelihood) for fit in fits.values()], -1)
+    sizes = xp.broadcast_to(np.array([fit.size for fit in fits.values()]), logs.shape)
+    aic = 2 * sizes - 2 * logs
+    columns = {"parameters": sizes, "log_likelihood": logs, "aic": aic}
+    columns["gap"] = aic - aic.min(-1, keepdims=True)
+    if not nested:
+        return columns
+    if (np.diff([fit.size for fit in fits.values()]) <= 0).any():
+        raise ValueError("Nested models must be listed from the fewest parameters to the most.")
+    statistic = 2 * xp.diff(logs)
+    tests = {"statistic": statistic, "p": Gamma(xp.diff(sizes) / 2, 0.5).sf(statistic)}
+    return columns | {k: xp.concatenate([np.nan * logs[..., :1], x], -1) for k, x in tests.items()}
+
+
 def compare(
-    fits: Mapping[str, Any], *, prior: Mapping[str, float] | None = None, shared: Iterable[str] = ()
+    fits: Mapping[str, Any],
+    *,
+    prior: Mapping[str, float] | None = None,
+    shared: Iterable[str] = (),
+    nested: bool = False,
 ) -> Comparison:
     """The posterior probability of each model, from fits by any routes, with its error.
 
     The columns are `log_evidence`, `log_evidence_error`, `prob` and `prob_error`. For results of
-    `loo` they are `elpd`, its `error`, the `gap` to the best model, and `gap_error`.
+    `loo` they are `elpd`, its `error`, the `gap` to the best model, and `gap_error`. For those of
+    `mle` or `reml` they are `parameters`, `log_likelihood`, `aic`, and its `gap` to the least.
 
     Args:
         fits: Posteriors or exact updates by name, which `bayes_factor` would accept.
         prior: The models' prior probabilities or odds; by default equal.
         shared: As for `bayes_factor`.
+        nested: For fits of which each is a special case of the next, add the likelihood-ratio
+            `statistic` against the one before, and its `p` by χ². For a variance that is 0 in the
+            smaller model, that p is about twice too large.
     """
     if not isinstance(fits, Mapping) or len(fits) < 2:
         raise TypeError("compare takes a dict of two or more fits, such as {'a': a, 'b': b}.")
+    if all(isinstance(fit, Fit) for fit in fits.values()):
+        columns = _by_likelihood(fits, nested)
+        return Comparison(tuple(columns.values()), tuple(fits), tuple(columns))
+    if nested:
+        raise TypeError("nested=True is the likelihood-ratio test, for results of mle or reml.")
     if all(isinstance(fit, Loo) for fit in fits.values()):
         columns = _by_prediction(fits)
         return Comparison(tuple(columns.values()), tuple(fits), tuple(columns))

@@ -86,3 +86,9 @@ class ConstrainedNormal(Univariate):
 
     def _var(self) -> Array:
         return self._moments()[1]
+
+
+def constrained_normal(free: Normal, support: Interval) -> Univariate:
+    """The law of `support.constrain` of a normal variable."""
+    is_real = support.lower is None and support.upper is None
+    return free if is_real else ConstrainedNormal(free, support)

@@ -17,6 +17,7 @@ from ..numerics.weights import keep_weighty, log_sum, normalise
 from ..tracing.inputs import Array, as_key, as_size, namespace, on_host, refuse_too_many
 from ..tracing.loops import transforming
 from ..tracing.rows import map_rows
+from .integration import finish
 from .pareto import MAX_SHAPE, smooth
 from .peaks import Peak
 from .search import Search
@@ -239,16 +240,16 @@ def importance(
         )
     traced = transforming(key, target, problem.start)
     if traced and proposal is None:
-        return _traced(key, target, problem.start, mark, draws)._warn()
+        return finish(problem, _traced(key, target, problem.start, mark, draws))
     fixed = jax.lax.stop_gradient((target, problem.start)) if traced else None
     found = survey(*fixed, traced=True) if fixed else look_around(problem)
     with np.errstate(all="ignore"):
         if proposal is None:
-            return sample_near_modes(key, target, found, mark, draws)._warn()
+            return finish(problem, sample_near_modes(key, target, found, mark, draws))
         points, log_density = map_rows(
             independent_proposal(problem, proposal), random_words(key, draws)
         )
         xp, inside = namespace(points, target), (abs(points) < np.inf).all(1)
         points = xp.where(inside[:, None], points, found.main.top[None])
         log_ratios = xp.where(inside, target.heights(points) - log_density, -np.inf)
-        return weigh(target, found, points, log_ratios, mark)._warn()
+        return finish(problem, weigh(target, found, points, log_ratios, mark))

@@ -12,6 +12,7 @@ from ..models.problem import Problem
 from ..tracing.inputs import MASS, Array, as_key, checked, refuse_too_many
 from ..tracing.loops import transforming
 from .importance import sample_near_modes
+from .integration import finish
 from .mcmc.route import automatic_plans
 from .mcmc.sampler import Request, run_plans, run_traced
 from .posterior import Posterior
@@ -87,9 +88,8 @@ def infer(
     key, problem = as_key(key), Problem(model, data, init, allow_empty=True)
     target, size = problem.target, problem.target.free.size
     if size == 0:
-        return dataclasses.replace(
-            without_parameters(problem), reason="Nothing is unknown."
-        )._warn()
+        known = dataclasses.replace(without_parameters(problem), reason="Nothing is unknown.")
+        return finish(problem, known)
     ess = max(float(checked(accuracy, "accuracy", MASS)) ** -2, 400)
     refuse_too_many(math.ceil(4 * ess), size, "infer at this accuracy")
     request = Request(
@@ -97,13 +97,12 @@ def infer(
     ).checked(target)
     if not transforming(key, target, problem.start):
         with np.errstate(all="ignore"):
-            return _try_routes(key, problem, request)._warn()
+            return finish(problem, _try_routes(key, problem, request))
     if size <= _MAX_GRID:
         options = None, DRAWS * math.ceil(3 * ess / DRAWS), None
         post = integrate_traced_target(target, problem.start, problem.fingerprint, *options)
     else:
         plan = request.plan("nuts", target)
         post = run_traced(key, problem, plan._replace(thin=plan.thin + 1), request)
-    return _because(
-        post, "Chosen by the number of parameters, under a transformation.", ess
-    )._warn()
+    reason = "Chosen by the number of parameters, under a transformation."
+    return finish(problem, _because(post, reason, ess))

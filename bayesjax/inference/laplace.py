@@ -12,8 +12,8 @@ import numpy as np
 from ..distributions.base import Distribution
 from ..distributions.families.real import Normal
 from ..distributions.supports import Interval, Support, real
-from ..distributions.transformed import ConstrainedNormal
-from ..models.binding import Layout
+from ..distributions.transformed import constrained_normal
+from ..models.binding import Layout, constrain_all
 from ..models.model import AbstractModel, Params
 from ..models.problem import Problem
 from ..models.target import Target
@@ -23,6 +23,7 @@ from ..numerics.newton import Optimum, Status
 from ..numerics.special import LOG_2PI
 from ..tracing.inputs import Array, on_host
 from ..tracing.loops import batch_size, transforming, vmap_in_batches
+from .integration import finish
 from .peaks import as_peak, check_propriety
 from .posterior import Posterior
 from .probes import PROBES, compare
@@ -71,17 +72,10 @@ class LaplacePosterior(Posterior):
 
     @property
     def mode(self) -> Params:
-        return self.layout.split(self._each(lambda one: one._constrain(one.loc)))
+        return self.layout.split(self._each(lambda one: constrain_all(one.supports, one.loc)))
 
     def _split(self, vector: Array) -> Params:
         return Layout(self.names, tuple(s.free_shape for s in self.supports)).split(vector)
-
-    @jax.jit
-    def _constrain(self, vector: Array) -> Array:
-        with jax.numpy_rank_promotion("allow"):
-            parts = zip(self.supports, self._split(vector).values(), strict=True)
-            values = [s.constrain(part).reshape(*vector.shape[:-1], -1) for s, part in parts]
-        return jnp.concatenate(values, -1)
 
     def _marginal(self, name: str) -> Distribution:
         support = self.supports[self.names.index(name)]
@@ -91,7 +85,7 @@ class LaplacePosterior(Posterior):
         return _constrained(on_host(self.loc)[rows], on_host(self.spread)[rows], support)
 
     def _from_normal(self, z: Array) -> Array:
-        return self._constrain(self.loc[None] + z @ self.spread.T)
+        return constrain_all(self.supports, self.loc[None] + z @ self.spread.T)
 
     @jax.jit(static_argnums=2)
     def _sample(self, key: Array, n: int) -> Array:
@@ -121,9 +115,7 @@ class LaplacePosterior(Posterior):
 
 @jax.jit
 def _constrained(loc: Array, spread: Array, support: Interval) -> Distribution:
-    free = Normal(loc, jnp.sqrt(jnp.sum(spread**2, -1)))
-    is_real = support.lower is None and support.upper is None
-    return free if is_real else ConstrainedNormal(free, support)
+    return constrained_normal(Normal(loc, jnp.sqrt(jnp.sum(spread**2, -1))), support)
 
 
 def _check(target: Target, optimum: Optimum, start: Array) -> Search:
@@ -182,9 +174,9 @@ def _fit(target: Target, start: Array, shares: Array, mark: Array) -> LaplacePos
 
 def _fit_best_mode(problem: Problem) -> LaplacePosterior:
     is_traced_call = transforming(problem.target, problem.start)
-    if is_traced_call or problem.target.landscape == "unimodal":
+    if is_traced_call or problem.target.begins_locally:
         local = _fit(problem.target, problem.start, np.ones(1), problem.fingerprint)
-        if is_traced_call or int(local.diagnostics.search.status) != Status.STALLED:
+        if is_traced_call or problem.target.is_settled_by(local.diagnostics.search.status):
             return local
     main, modes, shares = look_around(problem)
     shares = np.roll(shares, -np.argmin((main.whitening.from_free(modes) ** 2).sum(1)))
@@ -232,4 +224,4 @@ def laplace(
         )
     posterior = _fit_best_mode(problem)
     check_finite(problem, posterior.diagnostics.search.status)
-    return posterior._warn()
+    return finish(problem, posterior)

@@ -1,52 +1,33 @@
-"""Point estimates: the posterior mode and the maximum-likelihood estimate."""
+"""The maximum of the likelihood, of the restricted likelihood, or of the posterior density."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..models.binding import Layout, flatten
-from ..models.model import AbstractModel, Params
+from ..distributions.supports import real
+from ..latent.marginalize import MarginalModel
+from ..models.binding import flatten
+from ..models.model import AbstractModel, require_likelihood
 from ..models.problem import Problem
-from ..models.target import Target
+from ..models.target import Evaluation, Target
+from ..numerics.linalg.dense import cholesky, solve_lower
 from ..numerics.maximise import maximise
 from ..numerics.newton import Status
 from ..tracing.inputs import Array, is_traced
 from ..tracing.loops import transforming
+from .fit import Fit, Uncertainty
+from .integrated import with_latent_values
 from .peaks import Peak, as_peak
-from .result import Result
-from .search import Search, check_finite
+from .search import Search as Search  # stored pickles look for it here
+from .search import check_finite
 from .survey import highest_peak
 
 
-class Mode(Result):
-    """A maximum of the posterior density or of the likelihood.
-
-    Attributes:
-        params: The estimate, as a dict; NaN where there is none.
-        log_density: The value there.
-        on_boundary: Whether the maximum is on the edge of a support. That is an answer, good to
-            about 1e-10, but it has no derivative. A shape is infinite if the best law is its
-            family's limit, as the Poisson is the negative binomial's.
-        diagnostics: How the search ended.
-    """
-
-    values: Array
-    log_density: Array
-    on_boundary: Array
-    diagnostics: Search
-    layout: Layout = eqx.field(static=True)
-    notes: tuple[str, ...] = eqx.field(static=True)
-
-    @property
-    def params(self) -> Params:
-        return self.layout.split(self.values)
-
-    def _problems(self) -> list[str]:
-        return self.diagnostics.problems()
+class Mode(Fit):
+    """The `Fit` of a model with nothing integrated out, which prints in one line."""
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.ok):
@@ -60,8 +41,26 @@ class Mode(Result):
         return "\n".join([f"Mode({', '.join(parts)}; {self._status()}{edge})", *self.notes])
 
 
-@jax.jit
-def _as_mode(target: Target, peak: Peak) -> Mode:
+def _uncertainty(
+    target: Target, peak: Peak, top: Evaluation, is_free: jax.Array, valid: jax.Array
+) -> Uncertainty | None:
+    """From the curvature in the coordinates that are not on a boundary."""
+    if peak.cholesky.ndim == 1:
+        return None
+    rows = peak.cholesky * is_free[:, None]
+    factor = cholesky(rows @ rows.T + jnp.diag(~is_free))
+    spread = valid * solve_lower(factor, jnp.diag(is_free.astype(float))).T
+    if not target.has_moving_supports:
+        return Uncertainty(valid * peak.top, spread, is_free, top.supports)
+    # A support that depends on another parameter leaves only the parameters' own scale.
+    linear = jax.linearize(lambda x: target.evaluate(x).values, peak.top)[1]
+    supports = tuple(real(shape) for shape in target.layout.shapes)
+    is_known = jnp.full(len(top.values), is_free.all())
+    return Uncertainty(valid * top.values, jax.vmap(linear, 1, 1)(spread), is_known, supports)
+
+
+@jax.jit(static_argnums=2)
+def _as_mode(target: Target, peak: Peak, method: str, fingerprint: Array) -> Mode:
     top, search = target.evaluate(peak.top), peak.search
     # A search can leap so far toward a family's limit that its last steps only polish the rest.
     polished = jnp.where(abs(peak.heading) < 1e-5 * abs(peak.top), 0.0, peak.heading)
@@ -78,36 +77,72 @@ def _as_mode(target: Target, peak: Peak) -> Mode:
         beyond = target.evaluate(peak.top + endless * jnp.sign(heading)).values
         is_infinite = on_boundary & (beyond != values)
         values = jnp.where(is_infinite, jnp.sign(beyond - values) * jnp.inf, values)
-    fields = valid * values, valid * peak.height, on_boundary, search
-    return Mode(is_maximum & search.is_resolved, *fields, target.layout, target.notes)
+    is_free = ~on_boundary | ((heading == 0) & ~search.suspects)
+    return Mode(
+        ok=is_maximum & search.is_resolved,
+        values=valid * values,
+        log_density=valid * peak.height,
+        on_boundary=on_boundary,
+        diagnostics=search,
+        log_likelihood=valid * (top.log_density - (top.log_prior if method == "map" else 0.0)),
+        fingerprint=fingerprint,
+        uncertainty=_uncertainty(target, peak, top, is_free, valid),
+        layout=target.layout,
+        notes=target.notes,
+        method=method,
+        is_discrete=target.is_discrete,
+    )
 
 
-@jax.jit
-def find_mode(target: Target, start: Array) -> Mode:
+@jax.jit(static_argnums=2)
+def find_mode(target: Target, start: Array, method: str = "map", fingerprint: Array = None) -> Mode:
     """The local maximum that the search reaches from `start`."""
-    return _as_mode(target, as_peak(target, maximise(target, start), start))
+    return _as_mode(target, as_peak(target, maximise(target, start), start), method, fingerprint)
 
 
-def _highest_mode(problem: Problem) -> Mode:
-    target = problem.target
+def _highest_mode(problem: Problem, method: str) -> Mode:
+    target, about = problem.target, (method, problem.fingerprint)
     if transforming(target, problem.start):
-        return find_mode(target, problem.start)
-    if target.landscape == "unimodal":
-        mode = find_mode(target, problem.start)
-        if int(mode.diagnostics.status) != Status.STALLED:
+        return find_mode(target, problem.start, *about)
+    if target.begins_locally:
+        mode = find_mode(target, problem.start, *about)
+        if target.is_settled_by(mode.diagnostics.status):
             return mode
-    return _as_mode(target, highest_peak(problem).main)
+    return _as_mode(target, highest_peak(problem).main, *about)
 
 
-def _estimate(problem: Problem) -> Mode:
-    mode = _highest_mode(problem)
-    check_finite(problem, mode.diagnostics.status)
-    return mode._warn()
+def as_fitted(model: Any, method: str, nodes: int | None) -> AbstractModel:
+    """The model whose density a method maximises, with what it declares integrated out."""
+    if isinstance(model, MarginalModel):
+        nodes = model.nodes if nodes is None else nodes
+    base, latent = getattr(model, "base", model), getattr(model, "latent", ())
+    flat = require_likelihood(base, "reml").coefficients if method == "reml" else ()
+    if method == "reml" and not flat:
+        raise ValueError("reml integrates out the coefficients: name them as Model(coefficients=).")
+    if not latent and not flat:
+        if nodes is not None:
+            raise ValueError("nodes is for latent values: name them as Model(latent=).")
+        return model
+    return MarginalModel(base, [*latent, *flat], nodes, flat)
+
+
+def estimate(model: Any, data: Any, init: Any, method: str, nodes: int | None) -> Fit:
+    model = as_fitted(model, method, nodes)
+    problem = Problem(model, data, init, jacobian=False, prior=method == "map")
+    fit: Fit = _highest_mode(problem, method)
+    check_finite(problem, fit.diagnostics.status)
+    if isinstance(model, MarginalModel):
+        fit = with_latent_values(problem, fit, data)
+    return fit._warn()
 
 
 def map_estimate(
-    model: AbstractModel, data: Any = None, *, init: Mapping[str, Any] | None = None
-) -> Mode:
+    model: AbstractModel,
+    data: Any = None,
+    *,
+    init: Mapping[str, Any] | None = None,
+    nodes: int | None = None,
+) -> Fit:
     """The maximum of the posterior density on the parameters' own scale, with no Jacobian.
 
     Uses Newton's method with exact derivatives, or L-BFGS above 500 dimensions. The answer does not
@@ -115,15 +150,42 @@ def map_estimate(
     A plain call goes on to look for higher modes. Under a transformation the maximum is local.
 
     Args:
-        init: Where the search begins, for some or all parameters.
+        model: Any values that it declares as `latent` are integrated out.
+        init: Where the search begins, for some or all of the other parameters.
+        nodes: For that integral, as in `marginalize`.
     """
-    return _estimate(Problem(model, data, init, jacobian=False))
+    return estimate(model, data, init, "map", nodes)
 
 
-def mle(model: AbstractModel, data: Any = None, *, init: Mapping[str, Any] | None = None) -> Mode:
+def mle(
+    model: AbstractModel,
+    data: Any = None,
+    *,
+    init: Mapping[str, Any] | None = None,
+    nodes: int | None = None,
+) -> Fit:
     """The maximum-likelihood estimate, found as in `map_estimate`.
 
-    The prior supplies the supports, and shows where to look. A `LogDensity` has no separate
-    prior, so its whole function is taken as the log likelihood.
+    Latent values are integrated out under their priors. The other priors supply the supports, and
+    show where to look. A `LogDensity` has no separate prior, so its whole function is taken as the
+    log likelihood.
     """
-    return _estimate(Problem(model, data, init, jacobian=False, prior=False))
+    return estimate(model, data, init, "ml", nodes)
+
+
+def reml(
+    model: AbstractModel,
+    data: Any = None,
+    *,
+    init: Mapping[str, Any] | None = None,
+    nodes: int | None = None,
+) -> Fit:
+    """Restricted maximum likelihood: `mle` with the coefficients integrated out under a flat prior.
+
+    That removes the bias that estimating them gives to the scales.
+
+    >>> fit = bj.reml(*bj.glm("y ~ 1", {"y": [1, 2, 3, 6]}))
+    >>> print(f"{fit.params['sigma'] ** 2:.6f}", fit["Intercept"].interval(0.95))
+    4.666667 [-0.437435, 6.43743]
+    """
+    return estimate(model, data, init, "reml", nodes)

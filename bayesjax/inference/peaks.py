@@ -30,6 +30,7 @@ class Peak(NamedTuple):
     is_bare: Array  # whether some coordinate has no curvature at all
     is_identified: Array  # whether those that do not run to a limit keep their curvature there
     search: Search
+    cholesky: Array  # of minus the Hessian where the search ended, or its rough diagonal
 
 
 class _Pinned(eqx.Module):
@@ -69,7 +70,7 @@ def as_peak(target: Target, optimum: Optimum, start: Array) -> Peak:
     log_mass, search = jnp.where(found, log_mass, -jnp.inf), assess(optimum, target)
     is_bare = is_singular & (jnp.abs(scale**2 / LEAST_DAMPING - 1) < 1e-3).any()
     flags = is_bare, ~optimum.idle.any()
-    return Peak(whitening, optimum.point, optimum.value, log_mass, heading, *flags, search)
+    return Peak(whitening, optimum.point, optimum.value, log_mass, heading, *flags, search, root)
 
 
 @jax.jit

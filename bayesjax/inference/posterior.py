@@ -28,6 +28,7 @@ from ..tracing.inputs import (
 )
 from .convergence import effective_size
 from .export import pointwise_groups, to_data_tree
+from .fit import Fit
 from .result import Result
 from .summary import Summary
 
@@ -48,6 +49,8 @@ class Posterior(Result):
         improper: The parameters whose priors were not.
         fingerprint: A hash of the observations, or 0 if the model did not single them out.
         is_discrete: Whether the evidence is a probability and not a density; None if not known.
+        integration_error: For a marginalised model, how far the error of its integral may move a
+            mean, in posterior standard deviations; else None. `ok` needs under 0.5.
     """
 
     diagnostics: Any
@@ -61,6 +64,7 @@ class Posterior(Result):
     layout: Layout = eqx.field(static=True)
     improper: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
     reason: str = eqx.field(static=True, default="", kw_only=True)
+    integration_error: Array = eqx.field(default=None, kw_only=True)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -244,8 +248,10 @@ class Posterior(Result):
 
 def bind(post: Any, model: Any, data: Any, function: str, same_observations: bool) -> Binding:
     """The model and data, checked to be those of this posterior."""
+    if (takes_fit := not same_observations) and isinstance(post, Fit):
+        model = getattr(model, "base", model)
     binding = Binding(require_likelihood(model, function), data)
-    if not isinstance(post, Posterior):
+    if not isinstance(post, Posterior | Fit if takes_fit else Posterior):
         raise TypeError(
             f"{function} needs a posterior, as from bj.infer, not a {type(post).__name__}."
         )

@@ -30,6 +30,7 @@ from .grids import (
     integrate_traced,
     scatter_points,
 )
+from .integration import finish
 from .peaks import Peak
 from .posterior import Posterior
 from .search import Search
@@ -342,11 +343,14 @@ def quadrature(
     if nodes is not None and as_size(nodes, "nodes", 8) ** size > 4 * MAX_POINTS:
         raise ValueError(f"{nodes} nodes on {size} axes are more than {4 * MAX_POINTS:,} points.")
     if size == 0:
-        return without_parameters(problem)._warn()
+        return finish(problem, without_parameters(problem))
     if transforming(target, problem.start):
-        return integrate_traced_target(
+        post = integrate_traced_target(
             target, problem.start, problem.fingerprint, tolerance, draws, nodes
-        )._warn()
+        )
+        return finish(problem, post)
     with np.errstate(all="ignore"):
         found = look_around(problem)
-        return integrate_near_modes(target, found, problem.fingerprint, tolerance, draws)._warn()
+        return finish(
+            problem, integrate_near_modes(target, found, problem.fingerprint, tolerance, draws)
+        )

@@ -16,6 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 from ..numerics.estimate import Estimate as Estimate  # stored pickles look for it here
 from ..tracing.inputs import Array, is_traced
 
+MAX_INTEGRATION_ERROR = 0.5
 _OURS = ("bayesjax", "equinox")  # Equinox wraps the methods
 
 
@@ -45,6 +46,17 @@ class Result(eqx.Module):
     @abc.abstractmethod
     def _problems(self) -> list[str]: ...
 
+    def _causes(self) -> list[str]:
+        """The `_problems`, unless an integral that the model hides is to blame."""
+        error = getattr(self, "integration_error", None)
+        if error is None or not error >= MAX_INTEGRATION_ERROR:
+            return self._problems()
+        return [
+            f"The integral over the latent values is too rough: its error may move an estimate by "
+            f"{error:.2g} standard errors. Raise nodes, if they fall into small blocks, or give "
+            "the whole model to bj.infer."
+        ]
+
     @property
     def problems(self) -> list[str]:
         """Each failed check in words, with its cure. For a batch, those of the first failure."""
@@ -52,7 +64,7 @@ class Result(eqx.Module):
         if ok.all():
             return []
         index = np.unravel_index(np.argmin(ok), ok.shape)
-        found = jax.tree.map(lambda leaf: np.asarray(leaf)[index], self)._problems()
+        found = jax.tree.map(lambda leaf: np.asarray(leaf)[index], self)._causes()
         batch = f"{np.sum(~ok)} of {ok.size} failed, first at index {', '.join(map(str, index))}."
         return [batch] * bool(index) + found
 

@@ -145,7 +145,7 @@ def _shares(log_masses: Array) -> Array:
 
 def _climb_while_compiling(target: Target, start: Array) -> Peak:
     """`climb`. For a new model, a second core meanwhile compiles the rest of the survey."""
-    if target.program.code in _seen or target.landscape == "unimodal":
+    if target.program.code in _seen or target.begins_locally:
         return jax.device_get(climb(target, start))
     _seen.add(target.program.code)
     size = len(start)
@@ -221,8 +221,7 @@ def find_modes(target: Target, start: Array, traced: bool) -> Survey:
     log_masses = xp.where(xp.arange(MAX_MODES) == 0, main.log_mass, -np.inf)
     modes, heights = xp.tile(main.whitening.loc, (MAX_MODES, 1)), xp.full(MAX_MODES, main.height)
     tally, rough = _Tally(main, modes, log_masses, heights), main.search.rough
-    # With one mode there is nothing else to find, unless the search has stalled on its way there.
-    if target.landscape != "unimodal" or (not traced and main.search.status == Status.STALLED):
+    if not (target.begins_locally if traced else target.is_settled_by(main.search.status)):
         tally, rough = (_search_once if traced else _search_widely)(target, tally, start)
     main, modes, log_masses, heights = tally
     # Beside a higher point that is no smooth mode, the modes are negligible or cannot be weighed.
@@ -257,7 +256,9 @@ def unsurveyed(target: Target, start: Array) -> Survey:
     unit, nothing = np.eye(size) if size <= DENSE_LIMIT else np.ones(size), np.float64(-np.inf)
     search, start = Search.ended(np.int64(Status.STALLED), target.free), on_host(start)
     flags = np.False_, np.True_
-    main = Peak(Whitening(start, unit, unit), start, nothing, nothing, 0 * start, *flags, search)
+    main = Peak(
+        Whitening(start, unit, unit), start, nothing, nothing, 0 * start, *flags, search, unit
+    )
     main = main._replace(search=check_propriety(target, main, transforming(target, start), False))
     return Survey(main, xp.tile(start, (MAX_MODES, 1)), np.zeros(MAX_MODES))
 

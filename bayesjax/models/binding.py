@@ -103,8 +103,8 @@ class Binding:
                 f"Expected a bj.Model or bj.LogDensity, but got a {type(model).__name__}. "
                 "Wrap a plain function as bj.LogDensity(function, supports)."
             )
-        self.model: Any = model
         self._raw = model.encode(data)
+        self.model: Any = (model := model.bind(self._raw))
         self.data, self._entries = Data(self._raw), list(model.entries)
 
         def measure() -> None:
@@ -132,7 +132,12 @@ class Binding:
     @property
     def propriety(self) -> tuple[bool | None, ...]:
         """Whether the prior of each parameter is proper, or None where that is not known."""
-        return self.for_users(map(self.model.is_proper, self._entries))
+        return self.for_users(self.priors_are_proper)
+
+    @property
+    def priors_are_proper(self) -> list[bool | None]:
+        """The same by the model's own names."""
+        return list(map(self.model.is_proper, self._entries))
 
     @property
     def fingerprint(self) -> Array:
@@ -208,6 +213,16 @@ class Binding:
 
 def flatten(arrays: Iterable[Array]) -> Array:
     return jnp.concatenate([jnp.zeros(0), *(jnp.reshape(array, -1) for array in arrays)])
+
+
+@jax.jit
+def constrain_all(supports: tuple[Support, ...], free: Array) -> Array:
+    """All parameters on their own scale, from unconstrained coordinates on the last axis."""
+    layout = Layout(tuple(map(str, range(len(supports)))), tuple(x.free_shape for x in supports))
+    with jax.numpy_rank_promotion("allow"):
+        parts = zip(supports, layout.split(free).values(), strict=True)
+        values = [support.constrain(x).reshape(*free.shape[:-1], -1) for support, x in parts]
+    return jnp.concatenate(values, -1)
 
 
 def _origin(support: Support) -> Array:

@@ -3,7 +3,7 @@
 import abc
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 import equinox as eqx
@@ -29,8 +29,9 @@ from .data import Data
 from .priors import Flat, Jeffreys, JeffreysPlace
 
 type Params = dict[str, Array]
-# What is known of a log density: it has one mode; or it has few and wide ones; or nothing.
-type Landscape = Literal["unimodal", "smooth", "unknown"]
+# What is known of a log density: it has one mode; or it has few and wide ones; or nothing; or it is
+# too costly to search widely once it has shown a mode.
+type Landscape = Literal["unimodal", "smooth", "unknown", "costly"]
 
 
 class _Later(eqx.Module):
@@ -120,6 +121,10 @@ class AbstractModel(eqx.Module):
         """The data that the model's functions see."""
         return data
 
+    def bind(self, data: Any) -> Self:
+        """The model, with anything that it has to work out from the data before it is traced."""
+        return self
+
     def unfold(self, choose: Callable[[str, Any], Array], data: Data) -> tuple[Params, list]:
         """Walk through the parameters in order, letting `choose` give each entry a value."""
         params: Params = {}
@@ -187,6 +192,8 @@ class Model(AbstractModel):
             takes; or `Flat(support)`; or a function of the earlier parameters (and optionally the
             data) that returns either; or `Jeffreys(support)`. Or one `Jeffreys` for them all.
         likelihood: `(params, data) -> Distribution`: the law of `data["y"]`.
+        latent: The parameters that `mle`, `reml` and `map_estimate` integrate out.
+        coefficients: Those that `reml` integrates out too, under a flat prior.
 
     >>> model = bj.Model({"p": bj.Beta(1, 1)}, lambda params, data: bj.Binomial(20, params["p"]))
     >>> print(f"{bj.map_estimate(model, {'y': 4}).params['p']:.3f}")
@@ -198,8 +205,17 @@ class Model(AbstractModel):
     held: Any  # its `at`
     weights: Array
     removed: Array  # how much of each observation the likelihood leaves out
+    latent: tuple[str, ...] = eqx.field(static=True)
+    coefficients: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, prior: Any, likelihood: Callable[..., Distribution]) -> None:
+    def __init__(
+        self,
+        prior: Any,
+        likelihood: Callable[..., Distribution],
+        *,
+        latent: Iterable[str] | str = (),
+        coefficients: Iterable[str] | str = (),
+    ) -> None:
         if not callable(likelihood):
             raise TypeError("likelihood must be a function (params, data) -> Distribution.")
         self.likelihood, self.blocks, self.held = likelihood, (), None
@@ -214,6 +230,15 @@ class Model(AbstractModel):
                     self.blocks, self.held = (*self.blocks, (name,)), entry.at or self.held
                     prior[name] = JeffreysPlace(*entry.supports)
         self._set_parameters(prior, "prior")
+        self.latent, self.coefficients = self._own(latent), self._own(coefficients)
+        for name in set(self.latent) & set(self.coefficients):
+            raise ValueError(f"{name!r} cannot be both latent and a coefficient.")
+
+    def _own(self, names: Iterable[str] | str) -> tuple[str, ...]:
+        names = (names,) if isinstance(names, str) else tuple(names)
+        for name in set(names) - set(self.names):
+            raise UnknownNameError(f"The prior has no {name!r}.{suggest(name, self.names)}")
+        return names
 
     @property
     def prior(self) -> dict[str, Any]:
@@ -321,6 +346,7 @@ def require_likelihood(model: Any, function: str) -> Model:
             f"{function} needs a bj.Model, which has a likelihood apart from its prior, but got a "
             f"{type(model).__name__}."
             + (" Call its own method instead." if hasattr(model, function) else "")
+            + (" Give it the model before marginalize." if hasattr(model, "base") else "")
         )
     return model
 

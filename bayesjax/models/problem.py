@@ -42,7 +42,7 @@ class Problem(Binding):
         if self.free.size == 0 and not allow_empty:
             raise ValueError("The model has no free parameter. For its evidence, use bj.infer.")
         self._prior, self._blocks = prior, getattr(model, "blocks", ()) if prior else ()
-        self._law: Any = None  # of the observations, without its arrays
+        self.law: Any = None  # of the observations, without its arrays
         program = self.trace(self._evaluate, self.free.size, is_density=True)
         if None in self.propriety:
             _refuse_outer_broadcast(program, self.data)
@@ -54,8 +54,8 @@ class Problem(Binding):
             jacobian,
             self.propriety,
             outward=self.for_users(map(_outward, self.supports)),
-            landscape=model.landscape(prior),
-            is_discrete=None if self._law is None else self._law.is_discrete,
+            landscape=self.model.landscape(prior),
+            is_discrete=None if self.law is None else self.law.is_discrete,
             notes=model.notes,
         )
         self.start = self.complete(init, "init")
@@ -71,7 +71,7 @@ class Problem(Binding):
         prior, likelihood, jacobian, values = _combine(
             priors, likelihood, slopes, [*params.values()]
         )
-        self._law, supports = jax.tree.map(lambda _: None, law), self.supports_for_users(entries)
+        self.law, supports = jax.tree.map(lambda _: None, law), self.supports_for_users(entries)
         return Evaluation(
             prior + likelihood if self._prior else likelihood,
             prior,
@@ -92,14 +92,14 @@ class Problem(Binding):
         if (edges := self.data.edges) is None:
             return
         y, (on_edge, support) = np.asarray(self.data.observations), edges
-        y = y.min(-1) if self._law.event_ndim else y
+        y = y.min(-1) if self.law.event_ndim else y
         for count in range(2):
             terms = self._terms_at(self.start + 0.1 * scatter(count, self.free.size))[1]
             on_edge = on_edge & np.isinf([*terms.values()][-1])
         if on_edge.any():
             raise ValueError(
                 f"data['y'] has {first_offender(y, ~on_edge)}, but the support of "
-                f"{type(self._law).__name__} is {support}, without that end. Use a "
+                f"{type(self.law).__name__} is {support}, without that end. Use a "
                 "likelihood that gives such a value a probability of its own, or leave the row out."
             )
 

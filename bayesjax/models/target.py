@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..distributions.supports import Interval, Support
+from ..numerics.newton import Status
 from ..tracing.inputs import Array, namespace
 from ..tracing.program import Program
 from ..tracing.rows import map_rows
@@ -101,6 +102,17 @@ class Target(eqx.Module):
     @property
     def is_smooth(self) -> bool:
         return self.landscape != "unknown"
+
+    @property
+    def begins_locally(self) -> bool:
+        """Whether one search is tried before any wide one."""
+        return self.landscape in ("unimodal", "costly")
+
+    def is_settled_by(self, status: Array) -> bool:
+        """Whether a first search that ended so leaves nothing to look for."""
+        if self.landscape == "unimodal":
+            return int(status) != Status.STALLED
+        return self.landscape == "costly" and int(status) in (Status.CONVERGED, Status.NOT_FINITE)
 
     @property
     def width(self) -> int:

@@ -137,6 +137,7 @@ class GLM(Model):
 
     def __init__(self, prior: Any, recipe: _Recipe, has_weak_prior: bool) -> None:
         super().__init__(prior, recipe.law)
+        self.coefficients = tuple(name for name in self.names if name != recipe.sigma)
         self.recipe, self.has_weak_prior = recipe, has_weak_prior
 
     @property

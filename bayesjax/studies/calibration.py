@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 lazy from scipy import stats
 
-from ..decisions.prediction import simulate
 from ..inference.infer import infer
 from ..inference.posterior import Posterior
+from ..inference.prediction import simulate
 from ..inference.summary import Table
 from ..models.binding import Binding, Layout, flatten
 from ..models.densities import log_likelihoods

@@ -181,7 +181,7 @@ def _check_resumable(old: Any, runner: _Runner, keep: bool) -> None:
         isinstance(old, Study) and np.all(old.key_words == key) and repr(old.over) == repr(over)
     )
     if is_same and (known := old.tally.first) is not None:
-        found = side_by_side(next(runner.chunks(np.zeros(1, int), 1))[1], 1)[0]
+        found = side_by_side(old.tally.own_part(next(runner.chunks(np.zeros(1, int), 1))[1]), 1)[0]
         is_same = known.shape == found.shape and all(
             np.isclose(known, found, 1e-6, 0) | np.isnan(known)
         )

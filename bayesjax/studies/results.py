@@ -57,7 +57,14 @@ class Tally:
             room[:, : old.shape[1]] = old
         return new
 
+    def own_part(self, values: Any) -> list[Any]:
+        """The arrays that it counts. A study that an earlier release stored may lack some."""
+        by_path = dict(jax.tree.leaves_with_path(values))
+        own = jax.tree.leaves_with_path(jax.tree.unflatten(self.tree, self.leaves))
+        return [by_path.get(path) for path, _ in own]
+
     def add(self, setting: int, values: Any, failed: np.ndarray) -> None:
+        values = self.own_part(values)
         start, table = self.done[setting], side_by_side(values, len(failed))
         self.first = table[0].copy() if self.first is None else self.first
         table = table[~failed] if failed.any() else table

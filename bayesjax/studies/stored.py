@@ -19,11 +19,13 @@ FORMAT = 2
 # The modules that a pickle may name and that have moved: the old folder, the new one, their names.
 _MOVED = [
     ("models", "regression", "glm"),
+    ("decisions", "inference", "prediction"),
     ("distributions", "distributions.families", "categorical compound counts gamma"),
     ("distributions", "distributions.families", "multivariate positive real unit"),
-    ("latent", "regression.mixed", "extended factors fit marginal simulation"),
+    ("latent", "regression.mixed", "extended factors fit marginal"),
     ("latent", "regression.series", "chains hidden series smoothed"),
 ]
+sys.modules["bayesjax.latent.simulation"] = importlib.import_module("bayesjax.inference.bootstrap")
 for old, new, names in _MOVED:
     for name in names.split():
         sys.modules[f"bayesjax.{old}.{name}"] = importlib.import_module(f"bayesjax.{new}.{name}")
@@ -37,11 +39,17 @@ class StoredLeaf:
     shape: tuple[int, ...]
 
 
+def _constant(**fields: Any) -> dict[str, Callable[[Any], Any]]:
+    return {name: lambda _, value=value: value for name, value in fields.items()}  # type: ignore[misc]
+
+
 _UNKNOWN = np.float64(np.nan)
 # By class, each field that it has gained, as a function of the fields that it had.
 _ADDED: Mapping[str, Mapping[str, Callable[[Any], Any]]] = frozendict(
-    Posterior={"is_discrete": lambda _: None, "notes": lambda _: ()},
-    Mode={"notes": lambda _: ()},
+    Posterior=_constant(is_discrete=None, notes=(), integration_error=None),
+    Fit=_constant(log_likelihood=None, fingerprint=None, uncertainty=None, notes=(), method="")
+    | _constant(is_discrete=None, integration_error=None, design=None, nodes=None)
+    | _constant(latent_names=(), flat_names=()),
     Search={"rough": lambda old: np.zeros(old["suspects"].shape, bool)},
     LaplaceDiagnostics={"coverage": lambda _: _UNKNOWN, "modes": lambda _: np.int64(1)},
     Smoothed={

@@ -11,6 +11,7 @@ import numpy as np
 
 # A JAX array, or a NumPy one where a value is known before tracing and can stay on the host.
 type Array = Any
+type AnyArray = jax.Array | np.ndarray  # on a device, traced, or on the host
 # Whatever holds numbers: scalars, lists, arrays, pandas and Polars columns.
 type ArrayLike = Any
 

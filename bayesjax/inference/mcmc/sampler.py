@@ -15,6 +15,7 @@ from ...numerics.newton import Status
 from ...tracing.inputs import MASS, Array, as_size, checked, namespace, refuse_too_many
 from ...tracing.loops import transforming
 from ..convergence import convergence
+from ..integration import finish
 from ..survey import Survey, are_modes_covered, look_around, screen, survey, unsurveyed
 from .bridge import bridge
 from .chains import Host, Plan, Run, run_chains
@@ -277,4 +278,4 @@ def sample(key: Array, problem: Problem, plans: list[Plan], request: Request) ->
             post = run_plans(key, problem, found, plans, request)
         if request.evidence:
             post = dataclasses.replace(post, ok=post.ok & (post.log_evidence_error < np.inf))
-    return post._warn()
+    return finish(problem, post)

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...distributions.base import Distribution
 from ...distributions.supports import Interval, Support
-from ...inference.modes import Mode, mle
+from ...inference.fit import Fit
+from ...inference.modes import mle
 from ...inference.result import Result
 from ...models.data import Data
 from ...models.model import Landscape, LogDensity, Params, call
@@ -99,7 +100,7 @@ class MarginalFit(Result):
     criterion: Array
     coef: Array
     coef_cov: Array
-    mode: Mode
+    mode: Fit
 
     @property
     def params(self) -> Params:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...distributions.base import Distribution
 from ...distributions.region import Region
+from ...inference.bootstrap import Bootstrap, refit_to_draws, repeat
 from ...inference.posterior import Posterior
 from ...models.data import fingerprint
 from ...tracing.inputs import (
@@ -36,7 +37,7 @@ from .marginal import check_method
 from .prediction import from_fit, from_posterior
 from .profile import profile_intervals
 from .recipe import Recipe
-from .simulation import Bootstrap, bootstrap, draw_response, repeat
+from .simulation import draw_response
 
 
 class MixedModel(eqx.Module):
@@ -185,7 +186,7 @@ class MixedModel(eqx.Module):
                 By default it is `fit.params`.
         """
         about = self._own(fit).about
-        return bootstrap(
+        return refit_to_draws(
             as_key(key),
             lambda key: self.simulate(key, fit),
             lambda y: self.fit(y, method=fit.method, nodes=about.nodes),  # type: ignore[arg-type]

@@ -13,15 +13,16 @@ from ..distributions.families.categorical import Categorical
 from ..distributions.mixture import Mixture
 from ..distributions.predictive import Predictive
 from ..distributions.univariate import Univariate
-from ..inference.posterior import Posterior, bind
 from ..models.binding import Binding, flatten
 from ..models.model import Params, require_likelihood
 from ..models.proposals import keys_from, random_words
 from ..tracing.inputs import Array, as_key, as_size, is_traced, namespace, on_host, refuse_too_many
 from ..tracing.rows import map_rows
+from .fit import Fit
+from .posterior import Posterior, bind
 
 
-def _law(binding: Binding, values: Array) -> Distribution:
+def law_of_observations(binding: Binding, values: Array) -> Distribution:
     """The law of the observations, in the shape of `data["y"]` if that is there."""
     law = binding.model.law(binding.from_values(values)[0], binding.data)
     shape = jnp.shape(0.0 if binding.data.observations is None else binding.data.observations)
@@ -32,13 +33,14 @@ def _law(binding: Binding, values: Array) -> Distribution:
 
 def _observations(key: Array, binding: Binding, values: Array) -> Array:
     program = binding.trace(
-        lambda x: _law(binding, x[2:]).sample(keys_from(x[:2], 1)[0]), values.shape[1] + 2
+        lambda x: law_of_observations(binding, x[2:]).sample(keys_from(x[:2], 1)[0]),
+        values.shape[1] + 2,
     )
     refuse_too_many(len(values), program.code.shapes.size, "a simulation")
     rows = random_words(key, len(values)), on_host(values)
     draws = map_rows(program, namespace(rows).concatenate(rows, 1))
     if not is_traced(draws) and np.isnan(draws).any() and np.isfinite(values).all():
-        laws = binding.trace(lambda x: _law(binding, x)).code.shapes
+        laws = binding.trace(lambda x: law_of_observations(binding, x)).code.shapes
         if isinstance(law := getattr(laws, "components", laws), Custom) and law.sampler is None:
             raise ValueError(NO_DRAWS)
     return draws
@@ -61,10 +63,32 @@ def _pool(laws: Any, weights: Array) -> Distribution:
     return Predictive(weights, laws)
 
 
+def _refuse_boundary(fit: Any) -> None:
+    if isinstance(fit, Fit) and not is_traced(fit) and np.any(fit.on_boundary):
+        raise ValueError(
+            "An estimate is on a boundary, where its curvature says nothing of its uncertainty. "
+            "Predict from bj.infer, or ask for kind='plug-in'."
+        )
+
+
+def with_new_latent_values(key: Array, binding: Binding, fit: Fit) -> Array:
+    """The fit's values, with the latent ones drawn from their priors at the estimates."""
+    names, (fitted, _) = binding.model.names, binding.from_values(fit.values)
+
+    def choose(name: str, prior: Any) -> Array:
+        if name not in fit.latent_names:
+            return fitted[name]
+        if not binding.model.is_proper(prior):
+            raise ValueError(f"The prior of {name!r} is improper, so it has no draws.")
+        return prior.sample(jax.random.fold_in(key, names.index(name)))
+
+    return flatten(binding.model.unfold(choose, binding.data)[0].values())
+
+
 def predict(
     key: Array,
     model: Any,
-    post: Posterior,
+    post: Posterior | Fit,
     data: Any = None,
     *,
     kind: Literal["observation", "mean", "plug-in"] = "observation",
@@ -73,19 +97,29 @@ def predict(
     """The posterior predictive distribution at the inputs in `data`, which need no "y".
 
     For an observation it is the average of the likelihood over the posterior's draws, so that its
-    density, tails and moments carry no further noise. For a vector-valued one it is simulated.
+    density, tails and moments carry no further noise. For a vector-valued one it is simulated. A
+    `Fit` stands for the normal law of its estimates and latent values.
 
     Args:
         kind: "mean" is the posterior of the observation's expected value. "plug-in" is the
-            likelihood at the posterior mean, which ignores uncertainty and so is too narrow.
+            likelihood at the posterior mean or the estimates, which ignores uncertainty and so is
+            too narrow.
         draws: Use only so many of the posterior's draws, to save time and memory.
     """
     if kind not in ("observation", "mean", "plug-in"):
         raise ValueError(f"kind must be 'observation', 'mean' or 'plug-in', but is {kind!r}.")
     key, binding = as_key(key), bind(post, model, data, "predict", same_observations=False)
-    values, weights = post._thinned(draws)
+    if isinstance(post, Fit) and kind == "plug-in":
+        values, weights = post.values[None], np.ones(1)
+    else:
+        _refuse_boundary(post)
+        values, weights = post._thinned(draws)
     program = binding.trace(
-        lambda x: _law(binding, x).mean() if kind == "mean" else _law(binding, x)
+        lambda x: (
+            law_of_observations(binding, x).mean()
+            if kind == "mean"
+            else law_of_observations(binding, x)
+        )
     )
     if kind == "plug-in":
         return jax.tree.map(lambda x: x[0], map_rows(program, (weights @ values)[None]))
@@ -106,17 +140,29 @@ class Simulation(NamedTuple):
 
 
 def simulate(
-    key: Array, model: Any, data: Any = None, *, post: Posterior | None = None, draws: int = 1000
+    key: Array,
+    model: Any,
+    data: Any = None,
+    *,
+    post: Posterior | Fit | None = None,
+    draws: int = 1000,
 ) -> Simulation:
     """Simulate data sets from the prior predictive, or given `post` from the posterior predictive.
 
+    Given a `Fit`, they are simulated at its estimates, with new latent values for each.
     `data` holds the inputs. Its "y", if there is one, only supplies the shape.
     """
     (key, observation_key), draws = jax.random.split(as_key(key)), as_size(draws, "draws")
     if post is not None:
         binding = bind(post, model, data, "simulate", same_observations=False)
         refuse_too_many(draws, binding.layout.size, "simulate")
-        values = post._sample(key, draws)
+        if isinstance(fit := post, Fit):
+            program = binding.trace(
+                lambda words: with_new_latent_values(keys_from(words, 1)[0], binding, fit), 2
+            )
+            values = map_rows(program, random_words(key, draws))
+        else:
+            values = post._sample(key, draws)
     else:
         binding = Binding(require_likelihood(model, "simulate"), data)
         refuse_too_many(draws, binding.layout.size, "simulate")
