@@ -26,12 +26,12 @@ from ..tracing.loops import batch_size, transforming, vmap_in_batches
 from .integration import finish
 from .peaks import as_peak, check_propriety
 from .posterior import Posterior
-from .probes import PROBES, compare
+from .probes import MIN_COVERAGE, PROBES, compare
 from .search import Search, check_finite
 from .survey import look_around
 
 MAX_DIMENSION = 10_000
-MAX_DISTANCE, MIN_COVERAGE = 0.4, 0.9
+MAX_DISTANCE = 0.4
 _DRAWS = 8000
 
 

@@ -78,13 +78,14 @@ def _as_mode(target: Target, peak: Peak, method: str, fingerprint: Array) -> Mod
         is_infinite = on_boundary & (beyond != values)
         values = jnp.where(is_infinite, jnp.sign(beyond - values) * jnp.inf, values)
     is_free = ~on_boundary | ((heading == 0) & ~search.suspects)
+    log_likelihood = peak.height if target.jeffreys is None else top.log_density
     return Mode(
         ok=is_maximum & search.is_resolved,
         values=valid * values,
         log_density=valid * peak.height,
         on_boundary=on_boundary,
         diagnostics=search,
-        log_likelihood=valid * (top.log_density - (top.log_prior if method == "map" else 0.0)),
+        log_likelihood=valid * (log_likelihood - (top.log_prior if method == "map" else 0.0)),
         fingerprint=fingerprint,
         uncertainty=_uncertainty(target, peak, top, is_free, valid),
         layout=target.layout,

@@ -15,8 +15,10 @@ from ..tracing.inputs import Array
 from ..tracing.loops import batch_size, map_in_batches, on_cpu, select, vmap_in_batches
 
 PROBES = 16
-# If the first probes show an error above this, so many more blocks measure the coverage.
-_SUSPICIOUS, _BLOCKS = 0.04, 128
+MIN_COVERAGE = 0.9
+# If the first probes show a greater distance or error than these, more blocks measure the coverage.
+_SUSPICIOUS_DISTANCE, _SUSPICIOUS_ERROR = 0.1, 0.06
+_LEAST_BLOCKS, _BLOCKS = 16, 128
 _WIDE_DF = 3
 
 
@@ -33,8 +35,10 @@ def _radii(size: int) -> tuple[np.ndarray, np.ndarray]:
     squares = np.concatenate([normal.ppf(levels), wide.ppf(levels)])
     log_density = np.logaddexp(normal.logpdf(squares), wide.logpdf(squares))
     log_density -= (size / 2 - 1) * np.log(squares)  # from a squared radius to a point
-    radii = np.concatenate([(1 + 1 / size) * first, np.sqrt(squares)])
-    return radii.reshape(-1, pairs), np.concatenate([first**2 / 2, -log_density]).reshape(-1, pairs)
+    # Each block spans all the levels, and so does any run of blocks, so that they can stop early.
+    order = np.arange(2 * count).reshape(pairs, _BLOCKS).T[79 * np.arange(_BLOCKS) % _BLOCKS]
+    radii = np.vstack([(1 + 1 / size) * first, np.sqrt(squares)[order]])
+    return radii, np.vstack([first**2 / 2, -log_density[order]])
 
 
 def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple[Array, ...]:
@@ -71,7 +75,8 @@ def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple
         gap = jnp.sum(jnp.abs(jax.nn.softmax(exact) - jax.nn.softmax(normal))) / 2
         gap = jnp.nan_to_num(gap, nan=1.0)
         slip = jnp.abs(log_sum(exact) - log_sum(normal)) + gap**2
-        is_far = (slip > _SUSPICIOUS) | (jnp.abs(lacking).max() > 0.5)
+        is_far = (gap > _SUSPICIOUS_DISTANCE) | (slip > _SUSPICIOUS_ERROR)
+        is_far |= jnp.abs(lacking).max() > 0.5
         weights = jnp.nan_to_num(jnp.exp(exact + lacking - log_weights[1, 0])) * (count > 0)
         outside = jnp.abs(values - loc[None]) > 1.959964 * sd[None]
         outside = jnp.concatenate([jnp.ones((PROBES, 1)), outside], 1)
@@ -79,15 +84,20 @@ def _compare(target: Target, centre: Array, spread: Array, peak: Array) -> tuple
         verdict = select(count == 0, (gap, slip, is_far), (distance, error, is_suspicious))
         return count + 1, verdict, sums
 
+    def least_coverage(sums: Array, errors: float) -> Array:
+        """With so many standard errors added to that of each parameter."""
+        mass, squares = sums
+        return 1 - ((mass[1:] - errors * jnp.sqrt(squares[1:])) / mass[0]).max()
+
     def keep_going(state: tuple[Any, ...]) -> Array:
-        return (state[0] == 0) | (state[1][2] & (state[0] <= _BLOCKS))
+        count, (_, _, is_suspicious), sums = state
+        is_safe = (count > _LEAST_BLOCKS) & (least_coverage(sums, -2) > MIN_COVERAGE)
+        return (count == 0) | (is_suspicious & ~is_safe & (count <= _BLOCKS))
 
     start = jnp.int64(0), (0.0, 0.0, False), jnp.zeros((2, len(loc) + 1))
-    _, (distance, error, is_suspicious), (mass, squares) = jax.lax.while_loop(
-        keep_going, block, start
-    )
+    _, (distance, error, is_suspicious), sums = jax.lax.while_loop(keep_going, block, start)
     # The least of many noisy estimates is too low, so each is raised by its standard error.
-    coverage = 1 - ((mass[1:] - jnp.sqrt(squares[1:])) / mass[0]).max()
+    coverage = jnp.minimum(least_coverage(sums, 1), 0.95)
     return distance, error, jnp.where(is_suspicious, coverage, 0.95)
 
 

@@ -99,10 +99,11 @@ def newton_step(joint: Joint, density: Density, state: NewtonState) -> NewtonSta
     has_converged = ((decrement < 1e-18) | at_noise) & ~is_damped & (state.steps > 0)
     # Down an exponential, Newton's steps are all of one length, and far too short.
     is_short = (decrement > 100 * len(point)) & (rise > 0.6 * state.decrement) & (state.steps > 0)
-    length = jnp.where(is_short, 2 * state.length, 1.0)
+    is_stuck = ~jnp.isfinite(decrement) | ((rise <= 0) & (decrement > state.decrement / 2))
+    length = jnp.select([is_stuck, is_short], [0.0, 2 * state.length], 1.0)
     parts = factor.entries, factor.corner
     moved = NewtonState(point, value, step, length, decrement, parts, has_converged, state.steps)
-    state = select(is_better, moved, state._replace(length=state.length / 4))
+    state = select(is_better, moved, state._replace(length=state.length / 8))
     return state._replace(steps=state.steps + 1)
 
 
@@ -117,7 +118,7 @@ def conditional_mode(joint: Joint, theta: jax.Array) -> tuple[jax.Array, SparseF
     def is_running(state: NewtonState) -> jax.Array:
         has_footing = (state.value > -jnp.inf) | (state.steps == 0)
         return (
-            ~state.has_converged & has_footing & (state.steps < MAX_STEPS) & (state.length > 1e-60)
+            ~state.has_converged & has_footing & (state.steps < MAX_STEPS) & (state.length > 1e-30)
         )
 
     end = lax.while_loop(is_running, functools.partial(newton_step, joint, density), start)

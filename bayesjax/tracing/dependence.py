@@ -29,7 +29,8 @@ _ELEMENTWISE = """
     convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1 igamma
     igamma_grad_a igammac integer_pow lgamma log log1p log2 logistic max min mul name neg nextafter
     one_minus_square polygamma pow reduce_precision regularized_incomplete_beta rem rsqrt select_n
-    sin sinh sqrt square stop_gradient sub tan tanh zeta
+    acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 sinpi
+    tanpi polynomial sin sinh sqrt square stop_gradient sub tan tanh zeta
 """
 _STEPWISE = "ceil floor round sign"
 _COPYING = """
@@ -199,11 +200,6 @@ def _product(eqn: Any, nodes: Sequence[Node]) -> list[Pattern | None]:
     return [_union(patterns)]
 
 
-def _call(eqn: Any, nodes: Sequence[Node]) -> list[Pattern | None]:
-    body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    return [node.pattern for node in propagate(body, nodes)]
-
-
 def _branches(eqn: Any, nodes: Sequence[Node]) -> list[Pattern | None]:
     each = [propagate(branch, nodes[1:]) for branch in eqn.params["branches"]]
     return [_union([node.pattern for node in results]) for results in zip(*each, strict=True)]
@@ -232,7 +228,6 @@ _RULES = frozendict(
         (_COPYING, _copying),
         (_REDUCING, lambda eqn, nodes: [_reduce(nodes[0], eqn.params["axes"]).pattern]),
         (_ALONG_AN_AXIS, _along_an_axis),
-        (_CALLS, _call),
         ("scatter-add", _scatter_add),
         ("dot_general", _product),
         ("cond", _branches),
@@ -255,6 +250,8 @@ def _apply(eqn: Any, nodes: Sequence[Node]) -> list[Node]:
     if all(node.pattern is None for node in nodes):
         shapes = enumerate(_shapes(eqn))
         return [Node(shape, None, lambda i=i: values()[i]) for i, shape in shapes]  # type: ignore[misc]
+    if eqn.primitive.name in _CALLS.split():
+        return propagate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], nodes)
     if not any(map(_is_float, eqn.outvars)):
         return list(map(Node, _shapes(eqn)))
     patterns = _RULES.get(eqn.primitive.name, _everything)(eqn, nodes)
