@@ -7,6 +7,7 @@ nav:
       - Distributions: distributions.md
       - Writing models: models.md
       - Routes and their checks: inference.md
+      - Fits and latent values: latent.md
       - Regression and prediction: regression.md
       - Mixed models: mixed.md
       - Smoothing: smoothing.md

@@ -50,6 +50,7 @@ _ADDED: Mapping[str, Mapping[str, Callable[[Any], Any]]] = frozendict(
     Fit=_constant(log_likelihood=None, fingerprint=None, uncertainty=None, notes=(), method="")
     | _constant(is_discrete=None, integration_error=None, design=None, nodes=None)
     | _constant(latent_names=(), flat_names=()),
+    MixedFit=_constant(response=None),
     Search={"rough": lambda old: np.zeros(old["suspects"].shape, bool)},
     LaplaceDiagnostics={"coverage": lambda _: _UNKNOWN, "modes": lambda _: np.int64(1)},
     Smoothed={

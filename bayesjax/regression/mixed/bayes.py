@@ -33,7 +33,7 @@ from .marginal import WithPriors, require_within
 from .simulation import draw_noise
 from .variances import correlation_root
 
-MAX_EFFECTS = 30_000
+MAX_EFFECTS, DEFAULT_LKJ = 30_000, 2.0
 
 
 def default_priors(
@@ -133,14 +133,10 @@ class _Joint(eqx.Module):
         return self._draw
 
 
-def _joint_draws(
-    key: Array, design: MixedDesign, y: Array, counts: Any, inner: Posterior, layout: Layout
-) -> Array:
-    rows = random_words(key, len(values := inner._pooled())), values
-    refuse_too_many(len(values), layout.size, "posterior")
-    return map_rows(
-        _Joint(design, y, counts, inner.layout, layout), namespace(rows).concatenate(rows, 1)
-    )
+def _joint_draws(key: Array, joint: _Joint, values: Array) -> Array:
+    rows = random_words(key, len(values)), values
+    refuse_too_many(len(values), joint.layout.size, "posterior")
+    return map_rows(joint, namespace(rows).concatenate(rows, 1))
 
 
 @jax.jit
@@ -187,6 +183,29 @@ def _count_model(
     return WithPriors(log_likelihood, prior, {COEFFICIENTS: design.names} if is_joint else {})
 
 
+def _model_of_scales(
+    design: MixedDesign, y: Array, own: Array, counts: Counts | None, prior: Any, lkj: Array
+) -> WithPriors:
+    if counts is None:
+        return _gaussian_model(design, y, prior, lkj)
+    return _count_model(design, counts, own, prior, lkj)
+
+
+def default_draws(
+    design: MixedDesign, y: Array, own: Array, counts: Counts | None, new_rows: int
+) -> tuple[Layout, Array, Array]:
+    """Joint draws under the default priors, the same at each call, and their weights.
+
+    They are fewer if the effects, or the rows that they will predict, are very many.
+    """
+    key, draw_key = jax.random.split(jax.random.key(0))
+    inner = infer(key, _model_of_scales(design, y, own, counts, None, DEFAULT_LKJ))
+    layout = joint_layout(design, inner.names, True)
+    values, weights = inner._thinned(max(2**25 // max(layout.size, new_rows), 200))
+    joint = _Joint(design, y, counts, inner.layout, layout)
+    return layout, _joint_draws(draw_key, joint, values), weights
+
+
 def full_bayes(
     key: Array,
     design: MixedDesign,
@@ -201,11 +220,7 @@ def full_bayes(
 ) -> ExtendedPosterior:
     """`own` is the response that the model was made with, which centres a prior for counts."""
     lkj, (key, draw_key), accurate = checked(lkj, "lkj", POSITIVE), jax.random.split(key), np.True_
-    model = (
-        _gaussian_model(design, y, prior, lkj)
-        if counts is None
-        else _count_model(design, counts, own, prior, lkj)
-    )
+    model = _model_of_scales(design, y, own, counts, prior, lkj)
     if (count := sum(len(x.levels) * len(x.terms) for x in design.factors) * effects) > MAX_EFFECTS:
         raise ValueError(
             f"The draws of {count:,} group effects would not fit in memory. Pass effects=False."
@@ -215,7 +230,9 @@ def full_bayes(
     with warnings.catch_warnings(action="ignore", category=InferenceWarning):
         inner = (route or infer)(key, model)
     layout = joint_layout(design, inner.names, effects)
-    values = _joint_draws(draw_key, design, y, counts, inner, layout)
+    values = _joint_draws(
+        draw_key, _Joint(design, y, counts, inner.layout, layout), inner._pooled()
+    )
     flat = design.names if counts is None else ()
     return ExtendedPosterior.of(
         inner,

@@ -121,6 +121,7 @@ class MixedFit(Result):
     roots: tuple[Array, ...]
     groups: tuple[Effects, ...]
     about: Description = eqx.field(static=True)
+    response: Array = None  # if it was not the model's own; `predict` needs it for the variances
 
     @classmethod
     def of(cls, found: Estimates, error: Array, mark: Array, about: Description) -> MixedFit:

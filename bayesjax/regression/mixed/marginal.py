@@ -88,6 +88,12 @@ def check_method(method: str) -> bool:
     return method == "reml"
 
 
+def integrates_scales(scales: str) -> bool:
+    if scales not in ("integrated", "fixed"):
+        raise ValueError(f"scales must be 'integrated' or 'fixed', but is {scales!r}.")
+    return scales == "integrated"
+
+
 class MarginalFit(Result):
     """The maximum of a `MarginalLikelihood`.
 

@@ -1,5 +1,6 @@
 """What a mixed model can do: fit, predict, simulate, and give intervals and a posterior."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -28,13 +29,13 @@ from ...tracing.inputs import (
 )
 from ..field import Observed
 from ..glm import Family
-from .bayes import full_bayes
+from .bayes import DEFAULT_LKJ, default_draws, full_bayes
 from .counts import DEFAULT_NODES, Counts, estimate_counts
 from .design import MixedDesign
 from .estimation import estimate, likelihood
 from .fit import Description, MixedFit
-from .marginal import check_method
-from .prediction import from_fit, from_posterior
+from .marginal import check_method, integrates_scales
+from .prediction import from_draws, from_fit, has_precise_scales
 from .profile import profile_intervals
 from .recipe import Recipe
 from .simulation import draw_response
@@ -126,7 +127,8 @@ class MixedModel(eqx.Module):
         names = design.rows, design.names, design.factors, counts.nodes if counts else 1
         about = Description(self.recipe.formula, chosen, self.family, *names, self.recipe.coding)
         found, error, mark = jax.tree.map(on_host, (found, error, mark))
-        return MixedFit.of(found, error, mark, about)._warn()
+        fit = MixedFit.of(found, error, mark, about)
+        return dataclasses.replace(fit, response=None if y is self.y else y)._warn()
 
     def predict(
         self,
@@ -134,6 +136,7 @@ class MixedModel(eqx.Module):
         frame: Any = None,
         *,
         kind: Literal["observation", "mean"] = "observation",
+        scales: Literal["integrated", "fixed"] = "integrated",
     ) -> Distribution:
         """The distribution of a new observation at each row, or of its expected value.
 
@@ -141,8 +144,10 @@ class MixedModel(eqx.Module):
         did not see is a new group.
 
         Args:
-            fit: From `fit`, whose variances count as known, or from `posterior`.
+            fit: From `fit` or from `posterior`.
             frame: New rows; by default those of the fit.
+            scales: Whether a fit's variances are integrated over, under the default priors of
+                `posterior`, or count as known, which is too narrow unless the groups are many.
         """
         if kind not in ("observation", "mean"):
             raise ValueError(f"kind must be 'observation' or 'mean', but is {kind!r}.")
@@ -152,8 +157,13 @@ class MixedModel(eqx.Module):
             else self.recipe.read(frame, self.design.factors, kind == "mean")
         )
         if isinstance(fit, Posterior):
-            return from_posterior(self.design, self.family, rows, fit, kind == "mean")
-        return from_fit(self.design, self.trials, rows, self._own(fit), kind == "mean")
+            joint = fit.layout, *fit._thinned(None)
+        elif not integrates_scales(scales) or has_precise_scales(self._own(fit)):
+            return from_fit(self.design, self.trials, rows, self._own(fit), kind == "mean")
+        else:
+            y = self.y if fit.response is None else fit.response
+            joint = default_draws(self.design, y, self.y, self._counts(y, None), len(rows.x))
+        return from_draws(self.design, self.family, rows, joint, kind == "mean")
 
     def simulate(
         self, key: Array, fit: MixedFit, *, draws: int | None = None, conditional: bool = False
@@ -219,7 +229,7 @@ class MixedModel(eqx.Module):
         y: ArrayLike = None,
         *,
         prior: Mapping[str, Any] | None = None,
-        lkj: ArrayLike = 2.0,
+        lkj: ArrayLike = DEFAULT_LKJ,
         effects: bool = True,
         nodes: int | None = None,
         route: Callable[..., Posterior] | None = None,

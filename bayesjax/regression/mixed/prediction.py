@@ -12,9 +12,9 @@ from ...distributions.base import Distribution
 from ...distributions.draws import unchecked_draws
 from ...distributions.families.real import Normal
 from ...distributions.predictive import Predictive
-from ...inference.posterior import Posterior
+from ...models.binding import Layout
 from ...numerics.linalg.blocks import invert
-from ...tracing.inputs import Array, namespace, on_host, refuse_too_many
+from ...tracing.inputs import Array, is_traced, namespace, on_host, refuse_too_many
 from ..field import Observed
 from ..glm import Family
 from .design import MixedDesign
@@ -134,12 +134,31 @@ def from_fit(
     )
 
 
-def from_posterior(
-    design: MixedDesign, family: Family, rows: NewRows, post: Posterior, mean: bool
+def has_precise_scales(fit: MixedFit) -> bool:
+    """Whether every sd is known to about 5%, so that integrating over them would change nothing.
+
+    The information about a log sd is twice the sum of the squares of its groups' reliabilities.
+    """
+    if is_traced(fit):
+        return False
+    with np.errstate(all="ignore"):
+        pairs = zip(fit.groups, fit.sds.values(), strict=True)
+        reliabilities = [1 - (np.asarray(x.sd) / np.asarray(sd)) ** 2 for x, sd in pairs]
+    spare_rows = fit.about.rows - sum(x.sum() for x in reliabilities) - len(fit.names)
+    return all(((x**2).sum(0) > 200).all() for x in reliabilities) and spare_rows > 200
+
+
+def from_draws(
+    design: MixedDesign,
+    family: Family,
+    rows: NewRows,
+    joint: tuple[Layout, Array, Array],
+    mean: bool,
 ) -> Distribution:
-    values, weights = post._thinned(None)
+    """From draws of all the parameters and effects, with their layout and their weights."""
+    layout, values, weights = joint
     refuse_too_many(len(values), len(rows.x), "predict")
-    xp, draws, covariances, effects = namespace(values), post.layout.split(values), [], []
+    xp, draws, covariances, effects = namespace(values), layout.split(values), [], []
     for factor in design.factors:
         if (name := free_name(factor.name, design.names)) not in draws:
             raise ValueError("predict needs this model's posterior, with its group effects.")

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...distributions.families.positive import HalfStudentT
+from ...distributions.families.unit import Uniform
 from ...inference.peaks import Peak, as_peak, check_propriety
 from ...inference.quadrature import QuadraturePosterior, integrate_near_modes
 from ...inference.survey import MAX_MODES, Survey
@@ -180,8 +182,39 @@ def _peak(target: Target, start: Array) -> Peak:
 
 
 def given_or_drawn(hidden: Hidden, given: Params, params: Params) -> Scales:
+    """From the user's `a` and `sd`, or from `rho` and `step`, which are over the clock's unit."""
     values = given | params
-    return from_user(hidden, values["a"], values["sd"], values["noise_sd"])
+    rho = values["rho"] if "rho" in values else from_user(hidden, values["a"], 1.0, None).rho
+    step = values["step"] if "step" in values else values["sd"] * hidden.clock.stretch(rho)
+    return Scales(rho, step, values["noise_sd"])
+
+
+def default_priors(hidden: Hidden, unknown: list[str]) -> dict[str, Any]:
+    """Weak priors, blind to the units of the series and of time: half-t on the series' spread."""
+    fixed, clock = jax.lax.stop_gradient(hidden), hidden.clock
+    spread = jnp.nanstd(fixed.y) if fixed.counts is None else 1 + jnp.nanstd(fixed.counts.guess())
+    spread = jnp.where(spread > 0, spread, 1.0)
+    step = spread * jnp.maximum(jnp.mean(clock.gaps), 1.0) ** min(0.5 - clock.order, 0)
+    priors = {
+        "a": ("rho", Uniform(-1.0 * clock.signed, 1)),
+        "sd": ("step", HalfStudentT(3, step)),
+        "noise_sd": ("noise_sd", HalfStudentT(3, spread)),
+    }
+    return dict(priors[name] for name in unknown)
+
+
+@jax.jit(static_argnums=2)
+def relative_errors(hidden: Hidden, best: Scales, unknown: tuple[str, ...]) -> Array:
+    """The standard errors of the logarithms of the estimated sds, and of the artanh of `rho`."""
+
+    def log_likelihood(x: Array) -> Array:
+        moves = dict.fromkeys(["a", "sd", "noise_sd"], 0.0) | dict(zip(unknown, x, strict=True))
+        rho = jnp.tanh(jnp.arctanh(best.rho) + moves["a"]) if "a" in unknown else best.rho
+        step, noise = best.step * jnp.exp(moves["sd"]), best.noise * jnp.exp(moves["noise_sd"])
+        return hidden.log_likelihood(Scales(rho, step, noise))
+
+    curvature = -jax.hessian(by_differences(log_likelihood, 0.01))(jnp.zeros(len(unknown)))
+    return jnp.sqrt(jnp.diagonal(jnp.linalg.inv(curvature)))
 
 
 @jax.jit
@@ -190,10 +223,12 @@ def _log_likelihood(hidden: Hidden, given: Params, params: Params) -> Array:
     return each(hidden, given_or_drawn(hidden, given, params))
 
 
-def posterior(hidden: Hidden, priors: dict[str, Any], given: Params) -> QuadraturePosterior:
+def posterior(
+    hidden: Hidden, priors: dict[str, Any], given: Params, init: Params | None = None
+) -> QuadraturePosterior:
     """By quadrature, on grids that widen until they hold the mass."""
     problem = Problem(
-        WithPriors(lambda params: _log_likelihood(hidden, given, params), priors), None
+        WithPriors(lambda params: _log_likelihood(hidden, given, params), priors), None, init
     )
     target, traced = (
         _Costly(**vars(problem.target), length=len(hidden.y)),

@@ -27,11 +27,12 @@ from ...tracing.inputs import (
     on_host,
     require,
 )
+from ...tracing.loops import transforming
 from ..field import Observed
 from ..glm import Family
-from ..mixed.marginal import require_within
+from ..mixed.marginal import integrates_scales, require_within
 from .hidden import Clock, Hidden
-from .scales import given_or_drawn, maximum, one_by_one, posterior
+from .scales import default_priors, given_or_drawn, maximum, one_by_one, posterior, relative_errors
 from .series import Series, is_given
 from .smoothed import MAX_SKEW, Latent, Smoothed, SmoothingDiagnostics
 from .times import as_times, common_step, over
@@ -180,12 +181,36 @@ def _integrate(hidden: Hidden, scales: dict[str, Any]) -> tuple[Any, ...]:
         )
     given = {name: x for name, x in scales.items() if is_given(x)}
     post = posterior(hidden, priors, given)
-    # Evenly spread nodes of equal weight. A long series needs few, as its scales are well known.
-    count = int(np.clip(2**22 // len(hidden.y), 8, 64 * len(priors)))
-    nodes = namespace(post).asarray(post.points)[resample(post.masses, count, 0.5)]
-    found, skews = _at_nodes(hidden, given, post.layout.split(nodes))
-    medians = {name: post[name].median() for name in priors}
-    return found, np.full(count, 1 / count), on_host(skews).mean(), post, medians
+    return *_mix(hidden, given, post), post, {name: post[name].median() for name in priors}
+
+
+def _mix(hidden: Hidden, given: dict[str, Any], post: Any) -> tuple[Any, Array, Array]:
+    """The series and the scales at evenly spread nodes, their weights, and the mean skew."""
+    # A long series needs few, as its scales are well known.
+    count, xp = int(np.clip(2**22 // len(hidden.y), 8, 64 * len(post.names))), namespace(post)
+    chosen = resample(post.masses, count, 0.5)
+    found, skews = _at_nodes(hidden, given, post.layout.split(xp.asarray(post.points)[chosen]))
+    # The weights are equal, but carry the derivative of the scales' posterior.
+    weights = np.ones(count)
+    if xp is jnp:
+        weights = post.masses[chosen] / jax.lax.stop_gradient(post.masses[chosen])
+    return found, weights / weights.sum(), on_host(skews).mean()
+
+
+def _are_precise(hidden: Hidden, best: Any, unknown: list[str]) -> bool:
+    """Whether the estimates are within about 5%, so that integrating would change nothing."""
+    if transforming(hidden, best) or len(hidden.y) < 200:
+        return False
+    best = jax.tree.map(lambda x: x[0], best)
+    return bool((np.asarray(relative_errors(hidden, best, tuple(unknown))) < 0.05).all())
+
+
+def _over_default_priors(hidden: Hidden, scales: dict[str, Any]) -> tuple[Any, ...]:
+    given = {name: x for name, x in scales.items() if x is not None}
+    priors = default_priors(hidden, [name for name in scales if name not in given])
+    init = {name: 0.5 if name == "rho" else law.scale / 3 for name, law in priors.items()}
+    post = posterior(hidden, priors, given, init)
+    return *_mix(hidden, given, post), post.ok
 
 
 def smooth(
@@ -198,6 +223,7 @@ def smooth(
     link: str | None = None,
     trials: ArrayLike = None,
     offset: ArrayLike = None,
+    scales: Literal["integrated", "fixed"] = "integrated",
 ) -> Smoothed:
     """The posterior of a hidden series: exact under Gaussian noise, and for counts by Laplace.
 
@@ -213,6 +239,8 @@ def smooth(
             scales are per unit of them.
         trials: For a binomial, a number or an array.
         offset: For counts, what is added to the series on the scale of the link.
+        scales: Whether `latent` and `forecast` integrate over the estimated scales, under weak
+            priors, or take them as known, which makes the bands of a short series too narrow.
 
     >>> s = bj.smooth([1, 2, 0.5, 3, 2.5], bj.RandomWalk(order=1, sd=0.5**0.5), noise_sd=1)
     >>> print(s.latent.mean().round(4))
@@ -222,20 +250,20 @@ def smooth(
         np.ndim(x) for x in vars(prior).values() if is_given(x)
     ):
         raise TypeError(f"prior must be one bj.RandomWalk(order) or bj.AR1(), but is {prior!r}.")
-    kind, given_noise = Family.of(family, link), noise_sd
+    kind, given_noise, integrates = Family.of(family, link), noise_sd, integrates_scales(scales)
     times, dated = (None, False) if times is None else as_times(times)
     hidden, noise_sd = _observe(y, prior, kind, noise_sd, times, trials, offset)
     clock, post = hidden.clock, None
-    scales = {"a": getattr(prior, "a", 1.0), "sd": prior.sd, "noise_sd": noise_sd}
-    if is_given(a := scales["a"]) and not clock.signed and not clock.order:
-        scales["a"] = require(
+    values = {"a": getattr(prior, "a", 1.0), "sd": prior.sd, "noise_sd": noise_sd}
+    if is_given(a := values["a"]) and not clock.signed and not clock.order:
+        values["a"] = require(
             on_host(a) > 0, a, "Unless times go by equal steps, a must be positive"
         )
-    unknown = [name for name, x in scales.items() if x is None]
+    unknown = [name for name, x in values.items() if x is None]
     valid = _enough(hidden, len(unknown))
-    if all(x is None or is_given(x) for x in scales.values()):
+    if all(x is None or is_given(x) for x in values.values()):
         (paths, found), log_evidence, skew, status = jax.tree.map(
-            on_host, _at_maximum(hidden, *scales.values(), valid)
+            on_host, _at_maximum(hidden, *values.values(), valid)
         )
         rho, weights = found.rho[0], np.ones(1)
         filled = {
@@ -245,12 +273,17 @@ def smooth(
         }
         filled = {name: filled[name] for name in unknown}
     else:
-        (paths, found), weights, skew, post, filled = _integrate(hidden, scales)
+        (paths, found), weights, skew, post, filled = _integrate(hidden, values)
         log_evidence, status = valid * post.log_evidence, np.int64(Status.CONVERGED)
     xp, fitted = namespace(log_evidence, filled), copy.copy(prior)
     filled |= {"loc": weights @ on_host(paths.last)[:, 1]} if hidden.has_level else {}
     for name, value in [*filled.items(), ("size", len(hidden.y))]:
         object.__setattr__(fitted, name, value) if name != "noise_sd" else None
+    has_answer = is_traced(log_evidence) or np.isfinite(log_evidence)
+    if integrates and unknown and has_answer and not _are_precise(hidden, found, unknown):
+        (paths, found), weights, skew, has_settled = _over_default_priors(hidden, values)
+        weights = weights * xp.where(xp.isfinite(log_evidence), 1.0, np.nan)
+        status = xp.where(has_settled | (status != Status.CONVERGED), status, Status.STALLED)
     noise = (
         None
         if hidden.counts
