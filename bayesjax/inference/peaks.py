@@ -54,7 +54,22 @@ class _Pinned(eqx.Module):
         return self.target.width
 
 
+def _unless_on_plateau(target: Target, optimum: Optimum) -> Optimum:
+    """Far along a logarithm or a logit the density is level, and rounding can fake a maximum."""
+    root, status = optimum.root, optimum.status
+    is_level = ~target.is_real & ((root**2 if root.ndim == 1 else jnp.sum(root**2, 1)) < 1e-9)
+    is_adrift = is_level & (optimum.point < 0) & (abs(optimum.drift) < 0.01)
+    is_false = jnp.where(
+        status == Status.ESCAPING, is_adrift, is_level & (status == Status.CONVERGED)
+    )
+    return optimum._replace(
+        status=jnp.where(is_false.any(), Status.STALLED, status),
+        drift=jnp.where(is_false.any(), is_false, optimum.drift),
+    )
+
+
 def as_peak(target: Target, optimum: Optimum, start: Array) -> Peak:
+    optimum = _unless_on_plateau(target, optimum)
     found, root = optimum.status == Status.CONVERGED, optimum.root
     log_mass = optimum.value - jnp.sum(jnp.log(root if root.ndim == 1 else jnp.diagonal(root)))
     # Without a maximum, the chains begin where the search did and learn the scales themselves.

@@ -86,7 +86,9 @@ def _outranks(target: Target, peak: Peak, main: Peak) -> Array:
     is_mode, was_mode = peak.log_mass > -np.inf, main.log_mass > -np.inf
     gain = peak.log_mass - main.log_mass if target.jacobian else rise
     over_mode = xp.where(is_mode, gain > rounding + 1e-7, rise > margin)
-    over_failure = xp.where(is_mode, rise > -margin, rise > 1e-3)
+    # At the same height, a search that saw where it was heading says more than one that did not.
+    is_clearer = (peak.search.status == Status.ESCAPING) & (main.search.status != Status.ESCAPING)
+    over_failure = xp.where(is_mode, rise > -margin, rise > xp.where(is_clearer, -1e-6, 1e-3))
     is_better = xp.where(was_mode, over_mode, over_failure) & ~_is_pole(target, peak, main)
     return is_better | (is_mode & _is_pole(target, main, peak))
 

@@ -99,7 +99,8 @@ def newton_step(joint: Joint, density: Density, state: NewtonState) -> NewtonSta
     has_converged = ((decrement < 1e-18) | at_noise) & ~is_damped & (state.steps > 0)
     # Down an exponential, Newton's steps are all of one length, and far too short.
     is_short = (decrement > 100 * len(point)) & (rise > 0.6 * state.decrement) & (state.steps > 0)
-    is_stuck = ~jnp.isfinite(decrement) | ((rise <= 0) & (decrement > state.decrement / 2))
+    has_crept = (rise <= 1e-9 * abs(value) * is_damped) & (decrement > state.decrement / 2)
+    is_stuck = has_crept | ~jnp.isfinite(decrement)
     length = jnp.select([is_stuck, is_short], [0.0, 2 * state.length], 1.0)
     parts = factor.entries, factor.corner
     moved = NewtonState(point, value, step, length, decrement, parts, has_converged, state.steps)

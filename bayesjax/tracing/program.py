@@ -135,6 +135,12 @@ class Code(Digest):
         return any(is_solver(eqn) for eqn, _, _ in self.one_way)
 
     @cached_property
+    def has_search(self) -> bool:
+        """Whether it has a loop under a `custom_jvp`, as for a root or an inner maximum."""
+        ruled = (eqn for eqn in self._varying if eqn.primitive.name == "custom_jvp_call")
+        return any(x.primitive.name == "while" for eqn in ruled for x in within(eqn))
+
+    @cached_property
     def _varying(self) -> list[Any]:
         return [eqn for eqn, inputs, _ in self.flat[1] if any(x.varies for x in inputs)]
 
@@ -171,8 +177,9 @@ class Program(eqx.Module):
 
     @property
     def width(self) -> int:
-        """Points go through a solver one by one, or all would wait for the slowest."""
-        return max(self.code.width, 2**17 * (self.code.has_solver and on_cpu()))
+        """Points go through a solver singly, and a search by few, as all wait for the slowest."""
+        least = 2**17 if self.code.has_solver else 2**14 if self.code.has_search else 0
+        return max(self.code.width, least * on_cpu())
 
     def prepare(self) -> Callable[[Array], Any]:
         """Do the array work that depends on the constants alone, and return the rest.
