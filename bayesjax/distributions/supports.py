@@ -194,3 +194,8 @@ def ordered(*sizes: Any, shape: Any = (), lower: Any = None, upper: Any = None) 
     if np.ndim(lower) or np.ndim(upper):
         raise ValueError("The bounds of an ordered support must be scalars.")
     return Increasing(bounded(lower, upper, _vector_shape(sizes, shape, "ordered")))
+
+
+def is_whole_line(support: Support) -> bool:
+    """Whether the unconstrained coordinates are the values themselves."""
+    return isinstance(support, Interval) and support.lower is None and support.upper is None

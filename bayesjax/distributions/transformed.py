@@ -8,7 +8,7 @@ import numpy as np
 
 from ..tracing.inputs import Array, broadcast
 from .families.real import Normal
-from .supports import Interval
+from .supports import Interval, is_whole_line
 from .univariate import Point, Univariate
 
 # The trapezoid rule, unlike Gauss-Hermite, stays accurate when a wide normal meets the logistic.
@@ -90,5 +90,4 @@ class ConstrainedNormal(Univariate):
 
 def constrained_normal(free: Normal, support: Interval) -> Univariate:
     """The law of `support.constrain` of a normal variable."""
-    is_real = support.lower is None and support.upper is None
-    return free if is_real else ConstrainedNormal(free, support)
+    return free if is_whole_line(support) else ConstrainedNormal(free, support)

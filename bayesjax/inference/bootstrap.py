@@ -123,6 +123,8 @@ def bootstrap(
     problem, start = refit_problem(model, fit, data, "bootstrap")
     init = problem.layout.split(problem.target.constrain(start[None])[0])
     binding = Binding(require_likelihood(getattr(model, "base", model), "bootstrap"), data)
+    if (weights := binding.model.weights) is not None and not np.isin(weights, [0, 1]).all():
+        raise ValueError("bootstrap draws each row once, so it takes no weights. Repeat the rows.")
     inputs = binding.data.value
 
     def draw(key: Array) -> Array:

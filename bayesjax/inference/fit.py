@@ -45,7 +45,7 @@ class Uncertainty(eqx.Module):
     Attributes:
         spread: A column for each coordinate that was maximised. The rows of integrated values have
             the slopes of their conditional modes, which is the delta method.
-        is_known: False for a coordinate on a boundary, which has no normal law.
+        is_known: False for a coordinate at or near a boundary, which has no normal law.
     """
 
     loc: jax.Array
@@ -74,7 +74,7 @@ class Fit(Result):
 
     `fit["beta"]` is that parameter's approximate law: normal on the unconstrained scale, with the
     curvature at the maximum. Under REML the coefficients of a Gaussian model have Satterthwaite's t
-    laws. The law is NaN for a parameter on a boundary: use `bj.profile` there.
+    laws. The law is NaN for a parameter at or near a boundary: use `bj.profile` there.
 
     Attributes:
         params: The estimates, as a dict; NaN where there are none.
@@ -125,7 +125,7 @@ class Fit(Result):
     def latent(self) -> dict[str, Distribution]:
         """The laws of the latent values, with the uncertainty of the estimates to first order.
 
-        They are NaN if an estimate is on a boundary, where that order says nothing.
+        They are NaN if an estimate is at or near a boundary, where that order says nothing.
         """
         return {name: self[name] for name in self.latent_names}
 
@@ -165,12 +165,13 @@ class Fit(Result):
             columns[f"{100 * level:.6g}%"] = [law.quantile(level) for law in laws]
         title = f"{_TITLES[self.method]}, log likelihood {self.log_likelihood:.6f}"
         title += f", AIC {self.aic:.2f}" * (self.method != "map")
-        edge = ["An estimate is on a boundary, so it has no sd. For an interval, use bj.profile."]
+        edge = ["An estimate at or near a boundary has no sd. Use bj.profile or bj.infer."]
+        has_edge = bool(self.ok) and not np.all(self._law().is_known[self._own_rows()])
         return Summary(
             f"{title}: {self._status()}",
             Layout(self.names, tuple(map(np.shape, self.params.values()))).labels(),
             {key: np.concatenate([np.ravel(x) for x in parts]) for key, parts in columns.items()},
-            [*self.notes, *edge * bool(self.on_boundary), *self.problems],
+            [*self.notes, *edge * has_edge, *self.problems],
         )
 
     def __repr__(self) -> str:
@@ -187,6 +188,10 @@ class Fit(Result):
 
     def _free_layout(self) -> Layout:
         return Layout(self.layout.names, tuple(x.free_shape for x in self._law().supports))
+
+    def _own_rows(self) -> np.ndarray:
+        """Where the coordinates that were maximised lie among them all."""
+        return self._free_layout().positions(self.diagnostics.free.names)
 
     def _marginal(self, name: str) -> Distribution:
         law, index = self._law(), self.layout.names.index(name)

@@ -16,6 +16,8 @@ from ..tracing.loops import batch_size, map_in_batches
 from .fit import Conditional, Fit, Uncertainty
 from .integration import integration_error, judged
 
+_WIDEST = 0.75  # the standard error of a logarithm or a logit
+
 
 @jax.jit(static_argnums=5)
 def _all_coordinates(
@@ -41,8 +43,9 @@ def _all_coordinates(
         factor, positions, merged(0.0, variances), merged(1.0, df) if has_df else None
     )
     at_mode = whole.evaluate(loc := merged(law.loc, mode))
-    # On a boundary, as at a variance of zero, the first order misses all of its uncertainty.
-    is_known = merged(law.is_known, jnp.full(len(mode), law.is_known.all()))
+    # At or near a boundary, such as a variance of zero, the first order misses the uncertainty.
+    is_linear = outer.is_real | (jnp.linalg.norm(law.spread, axis=1) < _WIDEST)
+    is_known = merged(law.is_known, jnp.full(len(mode), (law.is_known & is_linear).all()))
     spread = merged(law.spread, slopes.T)
     return at_mode.values, Uncertainty(loc, spread, is_known, at_mode.supports, given)
 
@@ -69,8 +72,7 @@ def with_latent_values(problem: Problem, fit: Fit, data: Any) -> Fit:
     )
     if flat:
         is_flat = np.isin(np.arange(len(order)), whole.free.positions(flat))
-        is_known = uncertainty.is_known | is_flat
-        uncertainty = dataclasses.replace(uncertainty, is_known=is_known)
+        uncertainty = dataclasses.replace(uncertainty, is_known=uncertainty.is_known | is_flat)
     error = integration_error(problem.target, model.joint, model.nodes, law.loc, law.spread)[0]
     fields = {field.name: getattr(fit, field.name) for field in dataclasses.fields(fit)}
     return dataclasses.replace(

@@ -25,6 +25,9 @@ from .search import Search as Search  # stored pickles look for it here
 from .search import check_finite
 from .survey import highest_peak
 
+# A logarithm or a logit with a greater standard error is too near its boundary for a normal law.
+_WIDEST = 1.5
+
 
 class Mode(Fit):
     """The `Fit` of a model with nothing integrated out, which prints in one line."""
@@ -50,12 +53,13 @@ def _uncertainty(
     rows = peak.cholesky * is_free[:, None]
     factor = cholesky(rows @ rows.T + jnp.diag(~is_free))
     spread = valid * solve_lower(factor, jnp.diag(is_free.astype(float))).T
+    is_known = is_free & (target.is_real | (jnp.linalg.norm(spread, axis=1) < _WIDEST))
     if not target.has_moving_supports:
-        return Uncertainty(valid * peak.top, spread, is_free, top.supports)
+        return Uncertainty(valid * peak.top, spread, is_known, top.supports)
     # A support that depends on another parameter leaves only the parameters' own scale.
     linear = jax.linearize(lambda x: target.evaluate(x).values, peak.top)[1]
     supports = tuple(real(shape) for shape in target.layout.shapes)
-    is_known = jnp.full(len(top.values), is_free.all())
+    is_known = jnp.full(len(top.values), is_known.all())
     return Uncertainty(valid * top.values, jax.vmap(linear, 1, 1)(spread), is_known, supports)
 
 
@@ -116,7 +120,8 @@ def as_fitted(model: Any, method: str, nodes: int | None) -> AbstractModel:
     """The model whose density a method maximises, with what it declares integrated out."""
     if isinstance(model, MarginalModel):
         nodes = model.nodes if nodes is None else nodes
-    base, latent = getattr(model, "base", model), getattr(model, "latent", ())
+    base = getattr(model, "base", model)
+    latent = [*getattr(model, "latent", ()), *getattr(base, "latent", ())]
     flat = require_likelihood(base, "reml").coefficients if method == "reml" else ()
     if method == "reml" and not flat:
         raise ValueError("reml integrates out the coefficients: name them as Model(coefficients=).")
@@ -124,6 +129,8 @@ def as_fitted(model: Any, method: str, nodes: int | None) -> AbstractModel:
         if nodes is not None:
             raise ValueError("nodes is for latent values: name them as Model(latent=).")
         return model
+    if method == "reml" and set(base.names) <= {*latent, *flat}:
+        raise ValueError("The model has no scale for reml to estimate. Use bj.mle.")
     return MarginalModel(base, [*latent, *flat], nodes, flat)
 
 

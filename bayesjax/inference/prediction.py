@@ -64,10 +64,15 @@ def _pool(laws: Any, weights: Array) -> Distribution:
 
 
 def _refuse_boundary(fit: Any) -> None:
-    if isinstance(fit, Fit) and not is_traced(fit) and np.any(fit.on_boundary):
+    if (
+        isinstance(fit, Fit)
+        and not is_traced(fit)
+        and np.all(fit.ok)
+        and not fit._law().is_known.all()
+    ):
         raise ValueError(
-            "An estimate is on a boundary, where its curvature says nothing of its uncertainty. "
-            "Predict from bj.infer, or ask for kind='plug-in'."
+            "An estimate is at or near a boundary, where its curvature says little of its "
+            "uncertainty. Predict from bj.infer, or ask for kind='plug-in'."
         )
 
 

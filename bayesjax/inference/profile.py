@@ -57,18 +57,22 @@ def refit_problem(model: Any, fit: Fit, data: Any, function: str) -> tuple[Probl
         raise ValueError(f"The fit failed its checks. {' '.join(fit.problems)}")
     fitted = as_fitted(model, fit.method, fit.nodes)
     problem = Problem(fitted, data, jacobian=False, prior=fit.method == "map")
+    mismatch = ValueError(f"{function} needs the model and the data that the fit was made to.")
     if problem.free != fit.diagnostics.free or problem.fingerprint != fit.fingerprint:
-        raise ValueError(f"{function} needs the model and the data that the fit was made to.")
+        raise mismatch
     if problem.target.has_moving_supports:
         raise ValueError(f"{function} needs supports that do not depend on other parameters.")
-    law = fit._law()
-    rows = fit._free_layout().positions(problem.free.names)
-    point, steps = np.array(law.loc)[rows], np.arange(0, 150, 0.25)
+    law, rows = fit._law(), fit._own_rows()
+    point = np.array(law.loc)[rows]
+    if not np.isclose(problem.target.heights(point[None])[0], fit.log_density, 1e-9, 1e-6):
+        raise mismatch
     # The likelihood is level near a boundary, so a search starts where it has begun to fall.
+    steps = np.outer(np.arange(0, 150, 0.25), [1, -1]).ravel()
     for axis in np.flatnonzero(~np.asarray(law.is_known)[rows]):
         line = np.tile(point, (len(steps), 1))
-        line[:, axis] -= np.sign(point[axis]) * steps
-        point = line[np.argmax(problem.target.heights(line) < fit.log_density - 0.1)]
+        line[:, axis] += steps
+        falls = fit.log_density - problem.target.heights(line)
+        point = line[np.argmax((falls > 0.02) & (falls < 0.2))]
     return problem, point
 
 
@@ -122,9 +126,9 @@ def profile(
     supports = dict(zip(fit.layout.names, law.supports, strict=True))
     eligible = [name for name in free.names if isinstance(supports[name], Interval)]
     names = eligible if names is None else [names] if isinstance(names, str) else list(names)
-    for name in set(names) - set(eligible):
-        raise ValueError(f"profile has no interval for {name!r}, only for {eligible}.")
-    steps = np.nan_to_num(np.asarray(law.sd())[fit._free_layout().positions(free.names)], nan=0.5)
+    if not names or set(names) - set(eligible):
+        raise ValueError(f"profile has intervals only for {eligible}, and none on a simplex.")
+    steps = np.nan_to_num(np.asarray(law.sd())[fit._own_rows()], nan=0.5)
     steps = np.where(problem.target.is_real, score * steps, np.minimum(score * steps, 1.0))
     level, regions = float(fit.log_density) - score**2 / 2, {}
     for name in names:

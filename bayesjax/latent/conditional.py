@@ -15,6 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from ..numerics.linalg.sparse import SparseFactor, take
+from ..tracing.inputs import AnyArray
 from ..tracing.loops import batch_size, map_in_batches, select
 from ..tracing.program import Program
 from .structure import Structure
@@ -29,6 +30,7 @@ class Joint(eqx.Module):
 
     program: Program
     structure: Structure
+    is_real: AnyArray  # which of u are values themselves, and not their logarithms or logits
 
     def given(self, theta: jax.Array) -> Density:
         """As a function of u. Call this outside loops, and its result inside."""
@@ -123,8 +125,11 @@ def conditional_mode(joint: Joint, theta: jax.Array) -> tuple[jax.Array, SparseF
         )
 
     end = lax.while_loop(is_running, functools.partial(newton_step, joint, density), start)
-    mode = jnp.where(end.has_converged, end.point, jnp.nan)
-    return mode, SparseFactor(structure.plan, *end.factor, structure.size)
+    factor = SparseFactor(structure.plan, *end.factor, structure.size)
+    # A law that is narrower than the spacing of the floats around it has no curvature to measure.
+    spacing = 1e-13 * (abs(end.point) + ~joint.is_real)
+    is_resolved = (spacing**2 * factor.precisions() < 1).all()
+    return jnp.where(end.has_converged & is_resolved, end.point, jnp.nan), factor
 
 
 @functools.partial(conditional_mode.defjvp, symbolic_zeros=True)

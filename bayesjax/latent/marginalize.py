@@ -7,7 +7,9 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ..distributions.supports import is_whole_line
 from ..models.binding import Binding, Layout, flatten
 from ..models.data import Data
 from ..models.model import AbstractModel, Landscape, Params
@@ -134,7 +136,9 @@ class MarginalModel(AbstractModel):
             return total
 
         program = binding.trace(log_joint, outer.size + inner.size, is_density=True)
-        joint = Joint(program, find_structure(program, inner.size))
+        kinds = [is_whole_line(supports[name]) for name in self.latent]
+        is_real = np.repeat(kinds, [supports[name].size for name in self.latent])
+        joint = Joint(program, find_structure(program, inner.size), is_real)
         is_proper = dict(zip(self.base.names, binding.priors_are_proper, strict=True))
         improper = tuple(x for x in self.latent if is_proper[x] is False or x in self.flat)
         vars(bound).update(joint=joint, nodes=_choose_nodes(self.nodes, joint), improper=improper)

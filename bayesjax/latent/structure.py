@@ -18,10 +18,14 @@ from ..numerics.linalg.elimination import Elimination, plan_elimination
 from ..numerics.linalg.graphs import Graph, as_graph, colour, connected_blocks
 from ..tracing.dependence import Node, follow, propagate
 from ..tracing.inputs import AnyArray, is_traced
-from ..tracing.program import Program
+from ..tracing.program import Program, Slot
 
 MAX_BLOCK, MAX_PRODUCTS = 3, 2**26
 _REMEMBERED = 16
+_LINEAR = """
+    add broadcast_in_dim concatenate convert_element_type copy neg reduce_sum reshape scatter-add
+    select_n slice squeeze stack sub transpose
+"""
 
 
 class Blocks(eqx.Module):
@@ -92,10 +96,17 @@ def _hessian_graph(program: Program, count: int, constants: list[Node]) -> Graph
     return as_graph(empty if result.pattern is None else result.pattern)
 
 
-def _find_blocks(program: Program, graph: Graph, constants: list[Node]) -> Blocks | None:
-    """A term is an array in which no entry mixes blocks, where it enters one that does.
+def _is_linear(name: str, operands: list[Node]) -> bool:
+    varying = [i for i, node in enumerate(operands) if node.pattern is not None]
+    if name in ("mul", "dot_general"):
+        return len(varying) == 1
+    return varying == [0] if name == "div" else name in _LINEAR.split()
 
-    The Hessian links no two blocks, so from there on the program is linear in it.
+
+def _find_blocks(program: Program, graph: Graph, constants: list[Node]) -> Blocks | None:
+    """A term is an array in which no entry mixes blocks, where it joins a sum that does.
+
+    From there on the program has to be linear in it.
     """
     block, place = connected_blocks(graph)
     if place.max() >= MAX_BLOCK:
@@ -106,15 +117,20 @@ def _find_blocks(program: Program, graph: Graph, constants: list[Node]) -> Block
 
     (arguments, steps, results), count = program.code.flat, int(block.max()) + 1
     nodes = dict(zip(arguments, [_point(program, block), *constants], strict=True))
-    terms, owners = [], []
+    terms, owners, sums = [], [], set[Slot]()
     for position, operands, outputs in follow(steps, nodes, results):
-        pure = [i for i, x in enumerate(operands) if x.pattern is not None and not mixes(x)]
-        if not pure or not any(map(mixes, outputs)):
+        eqn, inputs, made = steps[position]
+        if not sums.intersection(inputs) and not any(map(mixes, outputs)):
             continue
-        name = steps[position][0].primitive.name
-        if name not in ("add", "concatenate", "dot_general", "reduce_sum", "scatter-add", "sub"):
+        pure = [
+            i for i, x in enumerate(operands) if x.pattern is not None and inputs[i] not in sums
+        ]
+        sums.update(x for x, node in zip(made, outputs, strict=True) if node.pattern is not None)
+        if eqn.primitive.name == "dot_general" and len(pure) == 2:
+            pure = pure[:1]  # a sum of products, as in u @ u
+        elif sums.intersection(made) and not _is_linear(eqn.primitive.name, operands):
             return None
-        for i in pure[:1] if name == "dot_general" else pure:
+        for i in pure if sums.intersection(made) else ():
             rows, columns = operands[i].pattern.nonzero()  # type: ignore[union-attr]
             owners.append(np.full(operands[i].size, count, np.int32))
             owners[-1][rows] = columns

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..distributions.supports import Interval, Support
+from ..distributions.supports import Support, is_whole_line
 from ..numerics.newton import Status
 from ..tracing.inputs import Array, namespace
 from ..tracing.program import Program
@@ -96,7 +96,7 @@ class Target(eqx.Module):
     def is_real(self) -> np.ndarray:
         """Which unconstrained coordinates are parameters themselves."""
         supports = self.program.code.varies.supports
-        plain = [isinstance(x, Interval) and not jax.tree.leaves(x) for x in supports]
+        plain = list(map(is_whole_line, supports))
         return np.repeat(np.array(plain, bool), list(map(math.prod, self.free.shapes)))
 
     @property

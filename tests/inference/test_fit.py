@@ -47,7 +47,7 @@ def test_a_boundary_has_a_profile_and_no_normal_law():
     assert fit.ok and np.isnan(fit["p"].sd()) and "bj.profile" in repr(fit.summary())
     upper = 1 - np.exp(-stats.chi2.ppf(0.95, 1) / 40)
     assert_allclose([*bj.profile(COIN, fit, {"y": 0})["p"]], [0, upper], 1e-5)
-    with pytest.raises(ValueError, match="on a boundary"):
+    with pytest.raises(ValueError, match="near a boundary"):
         bj.predict(KEY, COIN, fit)
 
 
@@ -180,3 +180,19 @@ def test_the_nile_by_hand_is_its_front_end():
     assert_allclose(fit.log_likelihood, front.log_evidence, 1e-10)
     assert_allclose([*fit.params.values()], [front.prior.sd, front.noise_sd], 1e-6)
     assert_allclose(fit.latent_modes["level"], front.latent.mean(), 1e-6)
+
+
+def test_what_a_fit_cannot_answer_is_refused():
+    def level(sd):
+        return bj.Model({"a": bj.Flat(bj.positive())}, lambda p: bj.Normal(p["a"], sd))
+
+    fit = bj.mle(level(1.0), data := {"y": [0.01] * 4})
+    assert fit.ok and not fit.on_boundary and np.isnan(fit["a"].sd())
+    assert_allclose([*bj.profile(level(1.0), fit, data)["a"]], [0, 0.01 + 1.959964 / 2], 1e-5)
+    with pytest.raises(ValueError, match="near a boundary"):
+        bj.predict(KEY, level(1.0), fit)
+    with pytest.raises(ValueError, match="the model and the data"):
+        bj.profile(level(0.5), fit, data)
+    weighted = level(1.0).weighted([9, 2, 1, 1])
+    with pytest.raises(ValueError, match="no weights"):
+        bj.bootstrap(KEY, weighted, bj.mle(weighted, data), data)

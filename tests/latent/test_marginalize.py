@@ -163,3 +163,22 @@ def test_it_transforms_and_confines_a_failure():
     # Traced indices leave the pattern unknown, and so dense.
     assert_allclose(jax.jit(jax.vmap(variance, (0, None)))(y, g), (y**2).mean(1) - 1, 1e-7)
     assert_allclose(jax.jit(jax.grad(lambda y: variance(y, g)))(y[0]), 2 * y[0] / 3, 1e-6)
+
+
+def test_differences_across_blocks_that_are_dropped_are_no_terms():
+    def log_density(p):
+        steps = (p["u"][1:] - 0.6 * p["u"][:-1])[::2]
+        return -(steps**2).sum() / p["v"] - ((p["u"] - Y[:6]) ** 2).sum()
+
+    model = bj.LogDensity(log_density, {"v": bj.positive(), "u": bj.real(6)})
+    assert bj.marginalize(model, "u").bind(None).joint.structure.blocks is None
+
+
+@pytest.mark.slow
+def test_gamma_rates_make_a_negative_binomial():
+    y = np.random.default_rng(0).negative_binomial(2, 0.5, 200)
+    prior = {"m": bj.Gamma(2, 1), "k": bj.Gamma(2, 1)}
+    prior |= {"u": lambda p: bj.Gamma(jnp.full(200, p["k"]), p["k"])}
+    fit = bj.mle(bj.Model(prior, lambda p: bj.Poisson(p["m"] * p["u"]), latent="u"), {"y": y})
+    exact = bj.mle(*bj.glm("y ~ 1", {"y": y}, "negative_binomial"))
+    assert_allclose([*fit.params.values()], [y.mean(), exact.params["shape"]], 2e-3)

@@ -61,6 +61,10 @@ class SparseFactor(eqx.Module):
         """Not finite unless the matrix is positive definite."""
         return jnp.log(self._pivots).sum() + 2 * jnp.log(jnp.diagonal(self.corner)).sum()
 
+    def precisions(self) -> jax.Array:
+        """D: of each node, given those that are eliminated after it."""
+        return self._pivots[:-1].at[self.plan.dense].set(jnp.diagonal(self.corner) ** 2)
+
     def _multiplier(self, place: jax.Array, pivot: jax.Array) -> jax.Array:
         return take(self.entries, place) / take(self.entries, pivot)
 
