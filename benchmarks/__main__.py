@@ -11,6 +11,7 @@ from .evidence import bridge, jeffreys
 from .exact import arms, quantiles, regions
 from .gpu import gpu
 from .laplace import laplace
+from .latent import bands, latent
 from .mixed import counts, crossed, designs, full_bayes, groups, refits
 from .nonlinear import nonlinear
 from .samplers import logistic, posteriordb
@@ -39,6 +40,8 @@ BENCHMARKS = {
         counts,
         smoothing,
         poisson_smoother,
+        latent,
+        bands,
         coverage,
         normality,
         calibration,

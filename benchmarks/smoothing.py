@@ -38,7 +38,9 @@ def smoothing(_):
     np.testing.assert_allclose(var, found.smoothed_state_cov[0, 0], 1e-6)
     report(first, ours, {"statsmodels": seconds})
 
-    first, ours, fit = first_and_repeat(lambda y: bj.smooth(y, bj.RandomWalk()), walk)
+    first, ours, fit = first_and_repeat(
+        lambda y: bj.smooth(y, bj.RandomWalk(), scales="fixed"), walk
+    )
     seconds, (found,) = timed(lambda y: [peer(y).fit(disp=0, cov_type="none")], *walk(3))
     assert fit.log_evidence - np.log(2 * np.pi) / 2 > found.llf - 1e-4
     report(first, ours, {"statsmodels, estimating": seconds})

@@ -30,6 +30,16 @@ def frozen_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def room_for_code():
+    """Each compiled kernel is mapped into memory, and Linux aborts a process at 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.unfreeze()
+        gc.collect()
+
+
 @pytest.fixture
 def reference():
     """The folder of reference answers whose data cannot be distributed with the project."""

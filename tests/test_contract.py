@@ -33,6 +33,15 @@ def general(t):
     return bj.MarginalLikelihood(X, lambda p: p["v"] * np.eye(9), {"v": bj.positive()}).fit(Y**t)
 
 
+def grouped(t):
+    prior = {"m": bj.Flat(), "sd": bj.HalfNormal(3), "u": bj.Normal(np.zeros(3), 1)}
+
+    def law(p):
+        return bj.Normal(p["m"] + p["sd"] * p["u"][np.arange(9) // 3], t)
+
+    return bj.Model(prior, law, latent="u", coefficients="m")
+
+
 def fitted(t):
     return bj.laplace(model(t), DATA)
 
@@ -67,6 +76,11 @@ SMOOTH = {
     ),
     "map_estimate": (lambda t: bj.map_estimate(model(t), DATA), lambda x: x.params["m"]),
     "mle": (lambda t: bj.mle(model(t), DATA), lambda x: x.log_density),
+    "reml": (lambda t: bj.reml(grouped(t), DATA), lambda x: x.params["sd"]),
+    "marginalize": (
+        lambda t: bj.map_estimate(bj.marginalize(grouped(t), "u", nodes=3), DATA),
+        lambda x: x.log_likelihood,
+    ),
     "laplace": (fitted, lambda x: x.log_evidence),
     "quadrature": (lambda t: bj.quadrature(model(t), DATA), lambda x: x.log_evidence),
     "infer": (lambda t: bj.infer(KEY, model(t), DATA), lambda x: x.log_evidence),
@@ -107,6 +121,8 @@ PLAIN = {
     "glm",
     "mixed_model",
     "compare",
+    "profile",
+    "bootstrap",
     "sensitivity",
     "study",
     "coverage",
@@ -122,7 +138,12 @@ def test_every_function_has_a_case():
     assert names <= {*SMOOTH, *RANDOM, *PLAIN, *SUPPORTS}
 
 
-@pytest.mark.parametrize("name", SMOOTH | RANDOM)
+LONG = {"reml", "marginalize", "MarginalLikelihood", "importance", "expected_loss"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in LONG)) for x in SMOOTH | RANDOM]
+)
 def test_contract(name, no_compilation):
     call, read = (SMOOTH | RANDOM)[name]
 

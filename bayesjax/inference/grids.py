@@ -73,7 +73,7 @@ def first_grid(frame: Whitening, axis: Array) -> Grid:
     """The grid along whose first axis alone this coordinate changes."""
     xp, size = namespace(frame, axis), len(frame.loc)
     order = (xp.arange(size) + axis) % size
-    upper = xp.linalg.qr(frame.matrix[:, order], mode="r")
+    upper = xp.linalg.qr(xp.asarray(frame.matrix)[:, order], mode="r")
     matrix = (upper * xp.sign(xp.diagonal(upper))[:, None])[:, xp.argsort(order)]
     return Grid(frame.loc, matrix, xp.array([[-4.2] * size, [4.2] * size]))
 

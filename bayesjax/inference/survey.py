@@ -88,7 +88,8 @@ def _outranks(target: Target, peak: Peak, main: Peak) -> Array:
     over_mode = xp.where(is_mode, gain > rounding + 1e-7, rise > margin)
     # At the same height, a search that saw where it was heading says more than one that did not.
     is_clearer = (peak.search.status == Status.ESCAPING) & (main.search.status != Status.ESCAPING)
-    over_failure = xp.where(is_mode, rise > -margin, rise > xp.where(is_clearer, -1e-6, 1e-3))
+    least_rise = 1e-3 if target.jacobian else xp.where(is_clearer, -1e-6, 1e-3)
+    over_failure = xp.where(is_mode, rise > -margin, rise > least_rise)
     is_better = xp.where(was_mode, over_mode, over_failure) & ~_is_pole(target, peak, main)
     return is_better | (is_mode & _is_pole(target, main, peak))
 

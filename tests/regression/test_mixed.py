@@ -198,13 +198,13 @@ def test_against_dense_algebra(terms, options, monkeypatch):
         )
     weights = np.linalg.solve(v, k[:n, n:])
     gap, cov = x[n:] - weights.T @ x[:n], np.linalg.inv(x[:n].T @ np.linalg.solve(v, x[:n]))
-    mean = model.predict(fit, new, kind="mean")
+    mean = model.predict(fit, new, kind="mean", scales="fixed")
     assert_allclose(fit.coef_cov, cov, 1e-8)
     assert_allclose(mean.loc, 1 + x[n:] @ fit.coef + k[n:, :n] @ residual)
     assert_allclose(
         mean.scale**2, np.diag(k[n:, n:] - k[n:, :n] @ weights + gap @ cov @ gap.T), 1e-8
     )
-    noisy = model.predict(fit, {**new, "w": np.full(len(gap), 4.0)})
+    noisy = model.predict(fit, {**new, "w": np.full(len(gap), 4.0)}, scales="fixed")
     assert_allclose(noisy.scale**2, mean.scale**2 + fit.residual_sd**2 / 4)
     if options:
         draws = model.simulate(KEY, fit, draws=4000) - frame.o.to_numpy() - x[:n] @ fit.coef

@@ -43,12 +43,15 @@ def test_new_groups():
     fit = model.fit()
     variance = fit.se[0] ** 2 + fit.covariances["g"].item()
     for label in ["new", 99]:
-        assert_allclose(model.predict(fit, {"g": label}, kind="mean").var(), variance)
+        assert_allclose(
+            model.predict(fit, {"g": label}, kind="mean", scales="fixed").var(), variance
+        )
     with pytest.raises(KeyError, match=r"no column 'g'.*For a new group"):
         model.predict(fit, {"G": [1]})
     named = bj.mixed_model("y ~ 1 + (1 | g)", FRAME | {"g": np.repeat(["a", "b", "c", "d"], 3)})
     fit = named.fit()
-    assert named.predict(fit, {"g": " a"}).loc == named.predict(fit).loc[0]
+    centre = named.predict(fit, scales="fixed").loc[0]
+    assert named.predict(fit, {"g": " a"}, scales="fixed").loc == centre
     with pytest.raises(ValueError, match="both 'a' and 'A'"):
         named.predict(fit, {"g": "A"})
 
@@ -62,7 +65,8 @@ def test_weights_are_asked_for_where_they_matter():
         fit = model.fit()
         with pytest.raises(ValueError, match="weights varied in the fit"):
             model.predict(fit, bare)
-        noise = model.predict(fit, weighted).var() - model.predict(fit, bare, kind="mean").var()
+        mean = model.predict(fit, bare, kind="mean", scales="fixed")
+        noise = model.predict(fit, weighted, scales="fixed").var() - mean.var()
         assert_allclose(noise, fit.residual_sd**2 / 4)
 
 

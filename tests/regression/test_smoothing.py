@@ -104,7 +104,7 @@ def test_reference_cases(reference):
         y, want = pd.read_csv(reference / case["data"]).iloc[:, -1], case["answers"]
         variances = np.array([want["difference_variance"], want["noise_variance"]])
         sd, noise = [None, None] if case["variances_estimated"] else variances**0.5
-        found = bj.smooth(y, bj.RandomWalk(case["order"], sd), noise_sd=noise)
+        found = bj.smooth(y, bj.RandomWalk(case["order"], sd), noise_sd=noise, scales="fixed")
         assert_allclose(np.square([found.prior.sd, found.noise_sd]), variances, 1e-6)
         assert_allclose(found.log_evidence, want["log_marginal_likelihood"], 0, 1e-6)
         points = [(found.latent[x["index"]], x) for x in want["smoothed"]]
@@ -190,13 +190,16 @@ def test_scales_are_integrated_out():
 
 
 @pytest.mark.slow
-def test_gradients_pass_through_the_estimates():
+@pytest.mark.parametrize(("scales", "tolerance"), [("fixed", 1e-4), ("integrated", 0.05)])
+def test_gradients_pass_through_the_estimates(scales, tolerance):
+    """The integral over the scales has 128 nodes, and its derivative their error."""
+
     def level(y):
-        return bj.smooth(y, bj.RandomWalk()).latent.mean()[10]
+        return bj.smooth(y, bj.RandomWalk(), scales=scales).latent.mean()[10]
 
     step = np.random.default_rng(0).normal(size=100)
     slope = (level(NILE + 0.05 * step) - level(NILE - 0.05 * step)) / 0.1
-    assert_allclose(jax.grad(level)(NILE) @ step, slope, 1e-4)
+    assert_allclose(jax.grad(level)(NILE) @ step, slope, tolerance)
 
 
 @pytest.mark.slow

@@ -224,7 +224,11 @@ def _log_likelihood(hidden: Hidden, given: Params, params: Params) -> Array:
 
 
 def posterior(
-    hidden: Hidden, priors: dict[str, Any], given: Params, init: Params | None = None
+    hidden: Hidden,
+    priors: dict[str, Any],
+    given: Params,
+    init: Params | None = None,
+    draws: int | None = None,
 ) -> QuadraturePosterior:
     """By quadrature, on grids that widen until they hold the mass."""
     problem = Problem(
@@ -242,7 +246,7 @@ def posterior(
     (loc, sds, inverse), xp = peak.whitening.diagonal(), namespace(peak)
     peak = peak._replace(whitening=Whitening(loc, xp.diag(sds), xp.diag(inverse)))
     found = Survey(peak, namespace(peak).tile(peak.top, (MAX_MODES, 1)), np.eye(MAX_MODES)[0])
-    options: Any = {"draws": 2048 * len(priors), "nodes": 32 if len(priors) < 3 else 20}
+    options: Any = {"draws": draws or 2048 * len(priors), "nodes": 32 if len(priors) < 3 else 20}
     with np.errstate(all="ignore"):
         post = integrate_near_modes(target, found, np.uint64(0), frugal=True, **options)
         if not traced and not post.ok:

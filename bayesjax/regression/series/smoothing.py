@@ -186,15 +186,17 @@ def _integrate(hidden: Hidden, scales: dict[str, Any]) -> tuple[Any, ...]:
 
 def _mix(hidden: Hidden, given: dict[str, Any], post: Any) -> tuple[Any, Array, Array]:
     """The series and the scales at evenly spread nodes, their weights, and the mean skew."""
-    # A long series needs few, as its scales are well known.
-    count, xp = int(np.clip(2**22 // len(hidden.y), 8, 64 * len(post.names))), namespace(post)
-    chosen = resample(post.masses, count, 0.5)
-    found, skews = _at_nodes(hidden, given, post.layout.split(xp.asarray(post.points)[chosen]))
-    # The weights are equal, but carry the derivative of the scales' posterior.
-    weights = np.ones(count)
-    if xp is jnp:
-        weights = post.masses[chosen] / jax.lax.stop_gradient(post.masses[chosen])
-    return found, weights / weights.sum(), on_host(skews).mean()
+    nodes, weights = post.points, post.masses
+    if len(weights) > (count := _node_count(hidden, len(post.names))):
+        nodes = namespace(post).asarray(nodes)[resample(weights, count, 0.5)]
+        weights = np.full(count, 1 / count)
+    found, skews = _at_nodes(hidden, given, post.layout.split(nodes))
+    return found, weights, weights @ on_host(skews)
+
+
+def _node_count(hidden: Hidden, scales: int) -> int:
+    """A long series needs few, as its scales are well known."""
+    return int(np.clip(2**22 // len(hidden.y), 8, 64 * scales))
 
 
 def _are_precise(hidden: Hidden, best: Any, unknown: list[str]) -> bool:
@@ -209,7 +211,7 @@ def _over_default_priors(hidden: Hidden, scales: dict[str, Any]) -> tuple[Any, .
     given = {name: x for name, x in scales.items() if x is not None}
     priors = default_priors(hidden, [name for name in scales if name not in given])
     init = {name: 0.5 if name == "rho" else law.scale / 3 for name, law in priors.items()}
-    post = posterior(hidden, priors, given, init)
+    post = posterior(hidden, priors, given, init, _node_count(hidden, len(priors)))
     return *_mix(hidden, given, post), post.ok
 
 
