@@ -25,7 +25,16 @@ def python_blocks(page):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+LONG = ["exact.md", "latent.md", "mixed.md"]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in LONG))
+        for page in filter(python_blocks, PAGES)
+    ],
+)
 def test_page(page, capsys):
     """Where a `print` line ends in a comment, that comment is what it prints."""
     code = "\n".join(python_blocks(page))

@@ -18,6 +18,7 @@ def loo(model, data):
     return bj.loo(model, bj.infer(KEY, model, data), data)
 
 
+@pytest.mark.slow
 def test_rows_are_paired_or_the_comparison_is_refused():
     fits = {x: loo(*bj.glm(f"mpg ~ {x}", CARS)) for x in ["wt", "hp"]}
     assert bj.compare(fits)["hp"]["gap_error"] == pytest.approx(4.9, abs=0.1)
@@ -25,6 +26,7 @@ def test_rows_are_paired_or_the_comparison_is_refused():
         bj.compare(fits | {"hp": loo(*bj.glm("mpg ~ hp", CARS.sort_values("hp")))})
 
 
+@pytest.mark.slow
 def test_a_density_is_not_a_probability():
     data = {"y": [0, 0, 1, 0, 0, 1, 0, 0]}
     counts, exact = bj.infer(KEY, POISSON, data), bj.conjugate.poisson(bj.Gamma(2, 1), data["y"])
@@ -55,6 +57,7 @@ def test_a_weighted_row_is_left_out_one_copy_at_a_time():
     assert post.to_arviz(model, {"y": y}).log_likelihood["y"].shape[-1] == 26
 
 
+@pytest.mark.slow
 def test_influential_rows_are_refitted():
     model, data = bj.glm("am ~ wt", CARS, "binomial")
     result, prior = loo(model, data), model.prior["(coefficients)"]

@@ -83,6 +83,7 @@ def test_bayes_factors_need_the_same_observations():
         bj.bayes_factor(uniform, conjugate.binomial(bj.Beta(1, 1), 4, 19))
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-3, 6), min_size=3, max_size=3), st.integers(1, 3000))
 def test_prob_greater_against_the_finite_sum(powers, whole):
     a, b, d = 10 ** np.array(powers)
@@ -94,6 +95,7 @@ def test_prob_greater_against_the_finite_sum(powers, whole):
     assert found == pytest.approx(expected, rel=1e-7, abs=1e-290)
 
 
+@pytest.mark.slow
 def test_prob_greater_in_far_tails_and_across_kinds():
     far = bj.prob_greater(bj.Normal([0, 0], [1, 1e-6]), bj.Normal([40, 1], 1))
     np.testing.assert_allclose(far, stats.norm.sf([40 / 2**0.5, 1]), rtol=1e-10)

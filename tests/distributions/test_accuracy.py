@@ -62,6 +62,7 @@ def test_both_tails_across_the_seams_of_the_method():
     np.testing.assert_allclose(np.transpose(found), np.array(exact, float), rtol=1e-10, atol=1e-300)
 
 
+@pytest.mark.slow
 @given(SHAPES, SHAPES, st.floats(-30, -0.01))
 def test_quantile_inverts_cdf(a, b, log_p):
     p = np.exp(log_p)

@@ -27,6 +27,7 @@ def test_one_mode_gives_the_shortest_interval():
     assert tuple(bj.Draws(SKEWED[:, 0]).hpd(0.9)) == (ordered[start], ordered[start + 3599])
 
 
+@pytest.mark.slow
 def test_regions_have_gaps_where_the_density_does():
     apart = bj.Draws(RNG.normal(size=200_000) + 200 * (np.arange(200_000) % 2)).hpd(0.95)
     np.testing.assert_allclose(apart.pieces[:2], [[-1.96, 1.96], [198.04, 201.96]], atol=0.15)

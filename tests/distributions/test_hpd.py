@@ -19,6 +19,7 @@ def test_the_seed_example():
     np.testing.assert_allclose([*found, law.hpd().level], [*expected, 0.903171353791], rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_boundaries_gaps_and_plateaus():
     regions = bj.Beta([8, 0.5, 1], [1, 0.5, 1]).hpd(0.9)
     assert repr(regions) == "([0.749894, 1], [0, 0.421783] ∪ [0.578217, 1], [0.05, 0.95])"

@@ -98,6 +98,7 @@ def test_a_point_null_far_in_the_tail(mean, expected):
             bj.test(bj.Normal(0, 1), post["mu"], null=0)
 
 
+@pytest.mark.slow
 def test_an_exact_proposal_is_ok_and_a_narrow_one_is_not():
     model, data = bj.Model({"m": bj.Normal(0, 1)}, lambda p: bj.Normal(p["m"], 1)), {"y": 2.0}
     post = bj.importance(KEY, model, data, proposal={"m": bj.Normal(1, 0.5**0.5)})

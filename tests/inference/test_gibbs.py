@@ -20,6 +20,7 @@ def tau_given_mu(p, d):
     return bj.Gamma(3 + len(Y) / 2, 2 + jnp.sum((d["y"] - p["mu"]) ** 2) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blocks", "exact"),
     [
@@ -44,6 +45,7 @@ def test_multiplicative_steps_get_their_hastings_ratio():
     assert abs(post["x"].mean() - 3) < 4 * post.diagnostics.mcse[0] < 0.2
 
 
+@pytest.mark.slow
 def test_a_random_walk_adapts_without_derivatives():
     covariance = np.array([[1e4, 0.95], [0.95, 1e-4]])
 

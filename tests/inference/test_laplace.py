@@ -39,6 +39,7 @@ def test_both_scales_of_a_proportion():
     assert post["p"].prob(lower) == pytest.approx(post["p"].prob(upper))
 
 
+@pytest.mark.slow
 def test_one_coefficient_of_three_successes_in_ten():
     model = bj.Model({"b": bj.Normal(0, 2)}, lambda p: bj.Binomial(10, logits=p["b"]))
     post = bj.laplace(model, {"y": 3})
@@ -88,6 +89,7 @@ def test_vmap_equals_a_loop_and_confines_a_failure():
         batch.summary()
 
 
+@pytest.mark.slow
 def test_derivatives_in_data_and_hyperparameters():
     data = simulate(1)
 
@@ -113,6 +115,7 @@ def test_results_pickle_without_the_model_and_export_for_cuda():
     assert jax.export.export(fit, platforms=["cuda"])(simulate(0)).platforms == ("cuda",)
 
 
+@pytest.mark.slow
 def test_simplex_and_ordered_marginals():
     prior = {"w": bj.Dirichlet([200, 300, 500]), "cut": bj.Ordered(bj.Normal(0, 100), 2)}
     post = bj.laplace(bj.Model(prior, lambda p: bj.Normal(p["cut"], 0.1)), {"y": [1, 5]})

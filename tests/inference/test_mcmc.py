@@ -175,6 +175,7 @@ def test_thousands_of_dimensions_need_no_dense_matrix():
     np.testing.assert_allclose(post.summary()["sd"], sd, rtol=0.25)
 
 
+@pytest.mark.slow
 def test_a_long_call_shows_progress_and_stops_at_ctrl_c(capsys, request, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     # A process started in the background inherits an ignored SIGINT.
@@ -199,6 +200,7 @@ def test_the_bar_stays_out_of_a_log(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_diagnostics_agree_with_blackjax_and_arviz():
     rng = np.random.default_rng(0)
     draws = np.round(

@@ -18,6 +18,7 @@ def linear(law):
     return bj.Model({"b": bj.Flat(bj.real(2))}, lambda p, d: law(p["b"][0] + p["b"][1] * d["x"]))
 
 
+@pytest.mark.slow
 def test_the_mode_has_no_jacobian():
     assert bj.map_estimate(BINOMIAL, {"y": 4}).params["p"] == pytest.approx(0.2, rel=1e-8)
 
@@ -35,6 +36,7 @@ def test_poisson_regression_on_unscaled_covariates(unit):
     np.testing.assert_allclose(fit.params["b"], [np.log(4), np.log(10) / 1000 / unit], rtol=1e-8)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.lists(st.integers(-8, 8), min_size=3, max_size=3))
 def test_least_squares_in_any_units(seed, powers):
     rng, (y_unit, *units) = np.random.default_rng(seed), 10.0 ** np.array(powers)

@@ -35,6 +35,7 @@ def test_every_route_reports_it(route, case):
     assert not post.ok and np.isnan(post.log_evidence) and "improper" in repr(post)
 
 
+@pytest.mark.slow
 def test_one_more_observation_is_enough():
     post = bj.quadrature(SAMPLE, {"y": [1.0, 2.0, 4.0]})
     assert post.ok and post["mu"].median() == pytest.approx(7 / 3, abs=1e-5)

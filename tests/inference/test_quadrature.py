@@ -24,6 +24,7 @@ def normal_sample(scale=1.0):
     return bj.Model(prior, lambda p: bj.Normal(p["mu"], jnp.sqrt(p["v"])))
 
 
+@pytest.mark.slow
 @given(st.floats(0.2, 50), st.floats(0.5, 50), st.integers(0, 10**6), st.floats(0, 1))
 def test_a_proportion_against_its_exact_posterior(a, b, n, share):
     y = round(n * share)
@@ -45,6 +46,7 @@ def test_regions_summaries_and_pickles():
     assert post.sample(jax.random.key(0), 4000)["p"].mean() == pytest.approx(30 / 41, abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_funnel_of_three_observations_has_t_marginals():
     y = np.array([0.3, 2.5, 1.1])
     post = bj.quadrature(normal_sample(), {"y": y})
@@ -83,6 +85,7 @@ def test_rough_densities_report_an_honest_error(function, log_total):
     assert abs(post.log_evidence - log_total) < max(3 * post.log_evidence_error, 1e-9) < 3e-3
 
 
+@pytest.mark.slow
 def test_a_simplex_has_its_evidence_and_draws():
     model = bj.Model({"w": bj.Dirichlet([1, 2, 3])}, lambda p: bj.Categorical(p["w"]))
     post = bj.quadrature(model, {"y": [0, 0, 2, 1, 0]})

@@ -24,6 +24,7 @@ def periodic(prior):
     return bj.Model({"P": prior}, lambda p: bj.Normal(jnp.sin(2 * np.pi * DAYS / p["P"]), 0.5))
 
 
+@pytest.mark.slow
 def test_a_start_on_a_plateau():
     data = {"t": T, "y": 50 * np.exp(-T / 400) + np.sin(np.arange(24) ** 2)}
     assert_allclose(bj.mle(DECAY, data).values, [50.22543, 0.002536843], 2e-7)
@@ -36,6 +37,7 @@ def test_a_local_search_does_not_take_a_plateau_for_a_boundary():
     assert np.all(~fits.ok | (abs(fits.params["k"] - 0.0025) < 3e-4))
 
 
+@pytest.mark.slow
 def test_a_higher_mode_far_from_the_start():
     model = bj.Model({"m": bj.Flat()}, lambda p: bj.Cauchy(p["m"], 1))
     data = {"y": [-0.3, 0.4, 14, 14.2, 14.5]}

@@ -112,6 +112,7 @@ def test_observed_information_a_simplex_and_a_moving_support():
         bj.fisher_information(bj.Model({"t": bj.Flat()}, lambda p: bj.Uniform(0, p["t"])), {"t": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("support", "chance"), [(bj.bounded(0, 1), lambda t: t), (bj.real(), jax.scipy.special.ndtr)]
 )
@@ -137,6 +138,7 @@ def test_the_independence_form():
         bj.laplace(bj.Model(entangled, lambda p: bj.Beta(p["a"], p["b"])), {"y": y / 3})
 
 
+@pytest.mark.slow
 def test_jeffreys_names_an_unidentified_direction():
     prior = bj.Jeffreys({"a": bj.real(), "b": bj.real(), "sd": bj.positive()})
     with pytest.raises(ValueError, match="singular: a, b are not identified"):

@@ -126,6 +126,7 @@ def test_a_numpyro_potential_is_a_log_density():
     np.testing.assert_allclose([post["mu"].mean(), post["mu"].var()], [1.5, 0.5])
 
 
+@pytest.mark.slow
 def test_float32_is_refused_when_the_user_has_chosen_it():
     code, env = "import bayesjax; bayesjax.Normal()", {**os.environ, "JAX_ENABLE_X64": "0"}
     run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)

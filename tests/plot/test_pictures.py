@@ -38,6 +38,7 @@ def test_update(ax):
     assert_allclose(y, stats.beta(4, 10).pdf(x), 0.03)
 
 
+@pytest.mark.slow
 def test_disjoint_region(ax):
     bj.plot.density(bj.Beta(0.5, 0.5), 0.9, label=ODD, ax=ax)
     spans = [
@@ -52,6 +53,7 @@ def test_region_of_counts(ax):
     assert_allclose([x.get_center()[0] for x in ax.patches], [1, 2, 3, 4, 5])
 
 
+@pytest.mark.slow
 def test_laplace(ax):
     with pytest.warns(bj.InferenceWarning, match="far from normal"):
         post = bj.laplace(COIN, {"y": 1}, scale="natural")
@@ -107,6 +109,7 @@ def test_coverage(ax):
     assert_allclose(line(ax, "Wald, n = 100")[1], found.coverage["wald"][:, 1])
 
 
+@pytest.mark.slow
 def test_calibration(ax):
     with pytest.warns(bj.InferenceWarning):
         found = bj.calibration(

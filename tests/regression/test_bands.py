@@ -11,6 +11,7 @@ def inside(law, truth):
     return np.mean(abs(law.cdf(truth) - 0.5) < 0.475)
 
 
+@pytest.mark.slow
 def test_the_band_of_a_short_walk_holds_it():
     rng, shares = np.random.default_rng(1), []
     for _ in range(120):

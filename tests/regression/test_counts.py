@@ -24,6 +24,7 @@ def dense_laplace(y, base, root):
     return stats.poisson.logpmf(y, rate).sum() - (u @ u + np.linalg.slogdet(curvature)[1]) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "log_likelihood", "sd", "first", "se", "mode"),
     [
@@ -76,6 +77,7 @@ def test_prediction_profile_and_posterior_agree_with_the_fit():
     assert_allclose(post["herd"].mean(), fit.effects["herd"].mean, atol=0.15)
 
 
+@pytest.mark.slow
 def test_a_poisson_smoother_matches_dense_laplace_and_nuts():
     y = np.random.default_rng(0).poisson(np.exp(1 + np.sin(np.arange(30) / 4)))
     prior = bj.AR1(0.9, 0.3, 30, mean=1.0)
@@ -90,6 +92,7 @@ def test_a_poisson_smoother_matches_dense_laplace_and_nuts():
     assert_allclose(found.forecast(1).mean(), np.exp(ahead.mean() + ahead.var() / 2), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_scale_of_a_count_smoother_is_a_maximum():
     y = np.random.default_rng(1).binomial(10, special.expit(np.sin(np.arange(80) / 6)))
 

@@ -149,6 +149,7 @@ def test_an_autoregression_is_estimated():
     assert_allclose([found.prior.a, found.prior.sd, found.noise_sd], want, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_stiff_second_order_walk_keeps_its_digits():
     y = np.random.default_rng(0).normal(size=10**6) + np.sin(np.arange(10**6) / 3e3)
     prior, n = bj.RandomWalk(2, 1e-5), 1500
@@ -173,6 +174,7 @@ def test_a_stiff_second_order_walk_keeps_its_digits():
     assert_allclose(forth.var(), back.var()[::-1], 1e-10)
 
 
+@pytest.mark.slow
 def test_scales_are_integrated_out():
     y, prior = NILE[:20], bj.HalfNormal(80)
     found = bj.smooth(y, bj.RandomWalk(1, prior), noise_sd=120)

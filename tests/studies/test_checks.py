@@ -34,6 +34,7 @@ def test_the_total_variation_table():
     assert_allclose(found.distance, TABLE[:5], 0, 2e-9)
 
 
+@pytest.mark.slow
 def test_the_map_as_centre_and_a_boundary():
     options = {"sizes": [3, 8], "prior": bj.Gamma(3, 2)}
     y, x = [0, 0, 0, 2, 1, 0, 4, 1], np.linspace(-3, 9, 10**6)
@@ -154,6 +155,7 @@ def test_the_mixed_model_is_calibrated():
     assert found.ok and found.failures < 4
 
 
+@pytest.mark.slow
 def test_rows_that_identify_nothing_are_failures():
     model, data = bj.glm("y ~ x", {"x": np.arange(12) // 6, "y": np.arange(12)}, "poisson")
     options = {"truth": {"Intercept": 2, "x": 1}, "sizes": [6, 12], "replicates": 4}

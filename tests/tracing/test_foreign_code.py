@@ -132,6 +132,7 @@ def test_reverse_mode_alone_serves_every_route(name):
     assert_allclose(bj.mcmc(KEY, model, DATA)["k"].mean(), exact["k"].mean(), atol=0.004)
 
 
+@pytest.mark.slow
 def test_reverse_mode_alone_serves_a_gradient_in_the_data():
     def slope(curve):
         return jax.grad(lambda y: bj.mle(decay(curve), {"y": y}).params["k"])(DATA["y"])
