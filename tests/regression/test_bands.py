@@ -48,3 +48,11 @@ def test_precise_scales_are_not_integrated():
     assert_allclose(model.predict(fit).scale, model.predict(fit, scales="fixed").scale)
     y = rng.normal(size=3000).cumsum() + rng.normal(size=3000)
     assert len(bj.smooth(y, bj.RandomWalk()).latent.weights) == 1
+
+
+@pytest.mark.slow
+def test_a_row_is_predicted_alike_whatever_rows_come_with_it():
+    g = np.arange(24) // 6
+    model = bj.mixed_model("y ~ 1 + (1 | g)", {"y": g + np.sin(np.arange(24) ** 2), "g": g})
+    together = model.predict(fit := model.fit(), {"g": [2, 9, 0]}).sd()
+    assert_allclose([model.predict(fit, {"g": [x]}).sd()[0] for x in [2, 9, 0]], together)

@@ -286,7 +286,7 @@ def predictors():
     fit, new = mixed.fit(), frame.assign(h=[*frame.h[:30], *["new"] * 10])
     return new, [
         lambda rows: bj.predict(KEY, model, post, rows, kind="mean", draws=50).values.mean(-1),
-        lambda rows: np.stack(jax.tree.leaves(mixed.predict(fit, rows)), 1),
+        lambda rows: np.stack(jax.tree.leaves(mixed.predict(fit, rows, scales="fixed")), 1),
     ]
 
 

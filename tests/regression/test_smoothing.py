@@ -120,6 +120,7 @@ def test_the_nile_in_any_units():
     assert "ok" in repr(pickle.loads(pickle.dumps(found)))
 
 
+@pytest.mark.slow
 def test_estimation_finds_the_global_maximum():
     """Short series often have two, and often one at a scale of zero."""
     ys = np.random.default_rng(0).normal(size=(300, 2, 8))

@@ -58,7 +58,9 @@ def _levels(graph: Graph) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarr
         # A dense factor does about 100 multiplications in the time of one scattered update.
         if len(nodes) <= MAX_DENSE and updates > len(nodes) ** 2 * chosen.sum() / 100 + 1000:
             break
-        if (work := work + updates) > MAX_UPDATES:
+        # Even in cliques, the nodes that the dense block has no room for will need this many more.
+        ahead = max(len(nodes) - MAX_DENSE - chosen.sum(), 0) * degree.min() ** 2 // 6
+        if (work := work + updates) + ahead > MAX_UPDATES:
             raise _refuse(f"it needs over {MAX_UPDATES:,} scattered updates")
         below = graph[chosen]
         levels.append((nodes[below.indices], np.repeat(nodes[chosen], degree[chosen])))
