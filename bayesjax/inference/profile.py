@@ -78,12 +78,12 @@ def refit_problem(model: Any, fit: Fit, data: Any, function: str) -> tuple[Probl
 
 def _end(target: Target, axis: int, start: np.ndarray, step: float, level: float) -> float:
     """Where the profile falls to `level`, in the direction of `step`; infinite if it does not."""
-    is_held, nearest = np.arange(len(start)) == axis, start
+    is_held = np.arange(len(start)) == axis
 
     @functools.cache
     def excess(value: float) -> float:
         held = _Held(target, is_held, np.array(value))
-        best = maximise(held, ~is_held * nearest)
+        best = maximise(held, ~is_held * start)
         if best.status in (Status.STALLED, Status.NOT_FINITE) and best.value < level:
             return -1e3 if best.status == Status.NOT_FINITE else np.nan
         return float(best.value) - level

@@ -145,15 +145,9 @@ class MarginalModel(AbstractModel):
         return bound
 
     def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, jax.Array], Any]:
-        priors = {
-            f"The log prior of {name!r}": entry.log_prob(params[name])
-            for name, entry in zip(self.names, entries, strict=True)
-            if hasattr(entry, "log_prob")
-        }
         label = f"The integral over {list(self.latent)}, which needs them to have a mode,"
-        return priors | {
-            label: log_marginal(self.joint, flatten(params.values()), self.nodes)
-        }, None
+        integral = log_marginal(self.joint, flatten(params.values()), self.nodes)
+        return self.log_priors(params, entries) | {label: integral}, None
 
     def __repr__(self) -> str:
         return f"MarginalModel({', '.join(self.names)}; without {', '.join(self.latent)})"

@@ -53,19 +53,22 @@ class Structure(eqx.Module):
         colours: Of its columns. One Hessian-vector product gives the sum of those of each colour.
         sources: For each place of the plan's storage, its entry among those products, after which
             come a 0 and a 1.
-        is_diagonal: Which places hold the diagonal.
     """
 
     plan: Elimination
     colours: AnyArray
     sources: AnyArray
-    is_diagonal: AnyArray
     blocks: Blocks | None
     products: int = eqx.field(static=True)
 
     @property
     def size(self) -> int:
         return len(self.colours)
+
+    @property
+    def is_diagonal(self) -> AnyArray:
+        """Which places of the plan's storage hold the diagonal."""
+        return self.plan.weights == 1
 
 
 class _Known(NamedTuple):
@@ -152,7 +155,7 @@ def _analyse(program: Program, count: int, constants: list[Node]) -> Structure:
     sources[: count + 1] += 1
     sources[entries.data] = colours[columns] * count + rows
     blocks = _find_blocks(program, graph, constants)
-    return jax.device_put(Structure(plan, colours, sources, plan.weights == 1, blocks, products))
+    return jax.device_put(Structure(plan, colours, sources, blocks, products))
 
 
 def _concrete(value: jax.Array) -> np.ndarray | None:

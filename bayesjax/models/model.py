@@ -136,6 +136,14 @@ class AbstractModel(eqx.Module):
             entries.append(entry)
         return params, entries
 
+    def log_priors(self, params: Params, entries: list) -> dict[str, Array]:
+        """The term of each parameter that has a prior, and not just a support."""
+        return {
+            f"The log prior of {name!r}": entry.log_prob(params[name])
+            for name, entry in zip(self.names, entries, strict=True)
+            if not isinstance(entry, Support)
+        }
+
     @abc.abstractmethod
     def _check_entry(self, name: str, entry: Any) -> Any: ...
 
@@ -321,12 +329,6 @@ class Model(AbstractModel):
         if not is_traced(y):
             data.edges = _check_observations(law, np.asarray(y))
         return law, y
-
-    def log_priors(self, params: Params, entries: list) -> dict[str, Array]:
-        return {
-            f"The log prior of {name!r}": entry.log_prob(params[name])
-            for name, entry in zip(self.names, entries, strict=True)
-        }
 
     def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
         law, y = self.observe(params, data)

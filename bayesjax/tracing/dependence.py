@@ -1,7 +1,8 @@
 """Which entries of a function's input each entry of its intermediate arrays can depend on.
 
-This is forward propagation of index sets (Griewank and Walther, Evaluating Derivatives, 2008,
-chapter 7). A pattern is a sparse boolean matrix with a row for each entry of an array. It comes
+This is forward propagation of index sets.
+
+A pattern is a sparse boolean matrix with a row for each entry of an array. It comes
 from the operations and the constant indices, so it holds at every point. Comparisons and integers
 have no slope, and carry no dependence. An operation that has no rule here makes every entry of its
 results depend on all that its operands do, which is always safe.

@@ -13,7 +13,7 @@ from ...distributions.families.positive import Exponential, HalfStudentT
 from ...distributions.families.unit import Beta, Uniform
 from ...inference.infer import infer
 from ...inference.posterior import Posterior
-from ...inference.result import InferenceWarning
+from ...inference.result import MAX_INTEGRATION_ERROR, InferenceWarning
 from ...models.binding import Layout, flatten
 from ...models.data import fingerprint
 from ...models.model import Params
@@ -27,7 +27,6 @@ from .design import MixedDesign
 from .estimation import likelihood
 from .extended import ExtendedPosterior
 from .factors import free_name
-from .fit import MAX_ERROR
 from .gaussian import regress
 from .marginal import WithPriors, require_within
 from .simulation import draw_noise
@@ -226,7 +225,9 @@ def full_bayes(
             f"The draws of {count:,} group effects would not fit in memory. Pass effects=False."
         )
     if counts is not None:
-        accurate = ~(estimate_counts(counts, design.x_back, design.z_back)[1] >= MAX_ERROR)
+        accurate = ~(
+            estimate_counts(counts, design.x_back, design.z_back)[1] >= MAX_INTEGRATION_ERROR
+        )
     with warnings.catch_warnings(action="ignore", category=InferenceWarning):
         inner = (route or infer)(key, model)
     layout = joint_layout(design, inner.names, effects)

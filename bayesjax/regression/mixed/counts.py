@@ -19,8 +19,6 @@ from .simulation import draw_noise
 from .structure import Structure
 from .variances import Blocks, on_diagonal, to_roots
 
-DEFAULT_NODES = 15
-
 
 class GroupEffects(Field):
     z: Structure

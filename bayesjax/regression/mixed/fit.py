@@ -9,7 +9,7 @@ lazy from scipy.special import stdtr
 
 from ...distributions.base import Distribution
 from ...distributions.families.real import Normal, StudentT
-from ...inference.result import Result
+from ...inference.result import MAX_INTEGRATION_ERROR, Result
 from ...inference.summary import Report, Table
 from ...numerics.newton import Status
 from ...tracing.inputs import Array, UnknownNameError, is_traced, namespace, on_host, suggest
@@ -83,7 +83,6 @@ class SearchDiagnostics(eqx.Module):
     error: Array
 
 
-MAX_ERROR = 0.5
 _CAUSES = frozendict(
     {
         Status.SINGULAR: "The variance components are not identified: two terms describe the same "
@@ -139,7 +138,7 @@ class MixedFit(Result):
             for factor, mean, sd in zip(about.factors, found.effects, sds, strict=True)
         )
         return cls(
-            (found.status == Status.CONVERGED) & (error < MAX_ERROR),
+            (found.status == Status.CONVERGED) & (error < MAX_INTEGRATION_ERROR),
             valid * found.criterion,
             valid * found.coef,
             valid * found.coef_cov,

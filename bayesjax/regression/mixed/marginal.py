@@ -54,8 +54,7 @@ class WithPriors(LogDensity):
         return Flat(entry) if isinstance(entry, Support) else entry
 
     def terms(self, params: Params, entries: list, data: Data) -> tuple[dict[str, Array], Any]:
-        pairs = zip(params.items(), entries, strict=True)
-        priors = {f"The log prior of {name!r}": law.log_prob(x) for (name, x), law in pairs}
+        priors = self.log_priors(params, entries)
         return priors | {"The log likelihood": self._log_likelihood(params, data)}, None
 
     def _log_likelihood(self, params: Params, data: Data) -> Array:

@@ -13,6 +13,7 @@ from ...distributions.base import Distribution
 from ...distributions.region import Region
 from ...inference.bootstrap import Bootstrap, refit_to_draws, repeat
 from ...inference.posterior import Posterior
+from ...latent.marginalize import DEFAULT_NODES
 from ...models.data import fingerprint
 from ...tracing.inputs import (
     COUNT,
@@ -30,7 +31,7 @@ from ...tracing.inputs import (
 from ..field import Observed
 from ..glm import Family
 from .bayes import DEFAULT_LKJ, default_draws, full_bayes
-from .counts import DEFAULT_NODES, Counts, estimate_counts
+from .counts import Counts, estimate_counts
 from .design import MixedDesign
 from .estimation import estimate, likelihood
 from .fit import Description, MixedFit
